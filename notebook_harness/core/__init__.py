@@ -1,0 +1,1 @@
+"""Layers, what to validate them on, and what comes of it."""

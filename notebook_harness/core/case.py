@@ -1,0 +1,58 @@
+"""One thing to run a layer on."""
+
+import re
+import zlib
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from notebook_harness.core.inputs import BATCH, Sizes
+from notebook_harness.errors import UsageError
+from notebook_harness.numerics.floats import FLOAT_TYPES
+
+_ID = re.compile(
+    rf"(?:(?P<variant>.+):)?(?P<sizes>(?:\w+=\d+,)*)(?P<dtype>{'|'.join(FLOAT_TYPES)}),"
+    r"(?P<values>normal|negative|ties|example|(?:offset|scale)[+-]?\d+(?:\.\d+)?(?:e[+-]?\d+)?)(?P<random>,random-weights)?"
+)
+
+
+@dataclass(frozen=True)
+class Case:
+    """Its id spells it out, so that an id and a seed give the same arrays anywhere."""
+
+    sizes: Sizes = field(hash=False)
+    dtype: str
+    #: "normal", "negative", "ties", "example", or an offset or scale such as "offset-1000" or "scale0.01".
+    values: str = "normal"
+    random_weights: bool = False
+    variant: str = ""
+    seed: int = 0
+
+    @property
+    def id(self) -> str:
+        words = [*(f"{name}={size}" for name, size in self.sizes.items()), self.dtype, self.values]
+        return f"{self.variant}:" * bool(self.variant) + ",".join(words) + ",random-weights" * self.random_weights
+
+    @classmethod
+    def parse(cls, text: str, seed: int) -> Self:
+        found = _ID.fullmatch(text)
+        if not found:
+            raise UsageError(f"{text!r} is not a case id. Copy one from a report; they look like batch=4,n=33,float32,normal")
+        sizes = {name: int(size) for name, size in re.findall(r"(\w+)=(\d+)", found["sizes"])}
+        return cls(sizes, found["dtype"], found["values"], bool(found["random"]), found["variant"] or "", seed)
+
+    def __str__(self) -> str:
+        return self.id.replace(",", " ").replace(":", ": ")
+
+    def __getitem__(self, name: str) -> Any:
+        """A size, or a field such as "dtype"."""
+        return self.sizes[name] if name in self.sizes else vars(self)[name]
+
+    @property
+    def is_empty(self) -> bool:
+        return self.sizes.get(BATCH) == 0
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        """A stream of its own for each purpose, so that what one check draws doesn't depend on the others."""
+        return np.random.default_rng([self.seed, zlib.crc32(f"{self.id} {purpose}".encode())])

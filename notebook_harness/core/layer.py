@@ -1,0 +1,313 @@
+"""The one interface through which every kind of layer reaches the checks."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import inspect
+import json
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from notebook_harness.errors import IncompleteError, unknown
+from notebook_harness.numerics.floats import as_type, identical, is_float
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """What a pullback gives. None, or a missing name, means no gradient."""
+
+    inputs: tuple[np.ndarray | None, ...]
+    weights: Mapping[str, np.ndarray | None] = field(default_factory=dict)
+
+
+#: Takes the upstream gradient, in the form that `forward` gave its outputs.
+Pullback = Callable[[Any], Gradients]
+
+
+@dataclass(frozen=True)
+class Part:
+    """A sub-layer, with the inputs that it really received."""
+
+    name: str
+    layer: Layer
+    inputs: tuple[np.ndarray, ...] | Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Saved:
+    settings: dict[str, Any]
+    arrays: dict[str, np.ndarray]
+    #: What could not be saved, and is taken from the live layer on loading.
+    unsaved: tuple[str, ...] = ()
+
+    def under(self, name: str) -> Saved:
+        return Saved(self.settings.get(name, {}), _under(self.arrays, name))
+
+
+class Layer:
+    """Subclass this as a dataclass with `forward`, and `backward` if it has one.
+
+    Float array fields are the weights, other arrays are state, and the remaining fields are settings.
+    Fields may hold other layers, or lists and dictionaries of either.
+
+    `backward(grad, *inputs)` returns a gradient per input and then, if there are weights, a
+    dictionary of theirs: `return d_x, {"weight": d_weight}`. A random layer draws from `self.rng`.
+    """
+
+    #: Weights that get no gradient.
+    frozen: tuple[str, ...] = ()
+    #: Float arrays that are state rather than weights, such as a running mean.
+    stateful: tuple[str, ...] = ()
+    #: Whether an exception from the float64 copy means "outside the domain", rather than a crash.
+    float64_defines_domain = False
+
+    def forward(self, *inputs: Any, **keywords: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} needs a forward method")
+
+    def __call__(self, *inputs: Any, **keywords: Any) -> Any:
+        return self.forward(*inputs, **keywords)
+
+    def __getattr__(self, name: str) -> Any:
+        # Not properties, which would stop a subclass from having fields of these names.
+        if name in ("weights", "state"):
+            return getattr(self, f"named_{name}")()
+        if name == "rng":
+            return np.random.default_rng()
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def title(self) -> str:
+        return type(self).__name__
+
+    def description(self) -> str:
+        """The formula and shapes, which reports print."""
+        text = inspect.cleandoc(type(self).__doc__ or "")
+        return "" if text.startswith(f"{type(self).__name__}(") else text  # what @dataclass fills in
+
+    def signature(self) -> inspect.Signature | None:
+        """What a spec's inputs must fit, if that is known."""
+        return inspect.signature(self.forward)
+
+    def independent_reference(self) -> Layer | None:
+        """A separate float64 implementation of the same formula, with the same weights."""
+        return None
+
+    def has_backward(self) -> bool:
+        return getattr(self, "backward", None) is not None or type(self).vjp is not Layer.vjp
+
+    def vjp(self, *inputs: Any, **keywords: Any) -> tuple[Any, Pullback]:
+        """The outputs, and a function from their gradient to that of the inputs and weights."""
+        generators = {name: copy.deepcopy(rng) for name, rng in self._generators().items()}
+        outputs = self.forward(*inputs, **keywords)
+
+        def pullback(upstream: Any) -> Gradients:
+            vars(self).update(copy.deepcopy(generators))  # backward draws what forward drew
+            gradients = as_gradients(self.backward(upstream, *inputs, **keywords))
+            return _in_call_order(gradients, self.signature(), list(keywords))
+
+        return outputs, pullback
+
+    def parts(self, *inputs: Any, **keywords: Any) -> list[Part]:
+        return []
+
+    def named_weights(self) -> dict[str, np.ndarray]:
+        return self._arrays(weights=True)
+
+    def named_state(self) -> dict[str, np.ndarray]:
+        return self._arrays(weights=False)
+
+    def frozen_weights(self) -> set[str]:
+        own = {name for name in self.named_weights() if {name, name.partition(".")[0]} & set(self.frozen)}
+        return own | {f"{path}.{name}" for path, child in self._children() for name in child.frozen_weights()}
+
+    def with_arrays(self, arrays: Mapping[str, np.ndarray]) -> Self:
+        """A copy with some weights or state replaced. It shares nothing that a call could change."""
+        homes = [path for path, leaf in self._leaves() if leaf is None or isinstance(leaf, np.ndarray | Layer)]
+        for name in arrays:
+            if not any(name == home or name.startswith(f"{home}.") for home in homes):
+                raise unknown(f"weight of {self.title()}:", name, homes)
+
+        def replaced(path: str, leaf: Any) -> Any:
+            if isinstance(leaf, Layer):
+                return leaf.with_arrays(_under(arrays, path))
+            return _duplicate(arrays.get(path, leaf))
+
+        fields = {name: _mapped(value, name, replaced) for name, value in self._fields().items()}
+        others = {name: _duplicate(value) for name, value in vars(self).items() if name not in fields}
+        twin = copy.copy(self)
+        for name, value in {**others, **(self._rederived(fields) if arrays else {}), **fields}.items():
+            object.__setattr__(twin, name, value)
+        return twin
+
+    def astype(self, dtype: DTypeLike) -> Self:
+        arrays = {**self.named_weights(), **self.named_state()}
+        return self.with_arrays({name: as_type(array, dtype) for name, array in arrays.items()})
+
+    def reset(self, state: Mapping[str, np.ndarray], seed: int) -> None:
+        """Restores the state and the generator, in place. The harness calls this on its own copies."""
+
+        def restored(path: str, leaf: Any) -> Any:
+            return state[path].copy() if path in state else leaf
+
+        for name, value in self._fields().items():
+            if any(path.partition(".")[0] == name for path in state):
+                object.__setattr__(self, name, _mapped(value, name, restored))
+        for name in {"rng", *self._generators()}:
+            object.__setattr__(self, name, np.random.default_rng(seed))
+        for number, (path, child) in enumerate(self._children(), 1):
+            child.reset(_under(state, path), hash((seed, number)) % 2**32)
+
+    def save(self) -> Saved:
+        settings, arrays, unsaved = {}, {}, []
+        for path, leaf in self._leaves():
+            if isinstance(leaf, np.ndarray):
+                arrays[path] = leaf
+            elif isinstance(leaf, Layer):
+                child = leaf.save()
+                settings[path] = child.settings
+                arrays |= {f"{path}.{name}": array for name, array in child.arrays.items()}
+                unsaved += [f"{path}.{name}" for name in child.unsaved]
+            elif _is_json(leaf):
+                settings[path] = json.loads(json.dumps(leaf, default=np.generic.item))
+            elif not isinstance(leaf, np.random.Generator):
+                unsaved.append(path)
+        return Saved(settings, arrays, tuple(unsaved))
+
+    def rebuilt(self, saved: Saved) -> Layer:
+        """A fresh object from its constructor. This one lends only its types, and what can't be saved."""
+        missing = object()
+
+        def loaded(path: str, leaf: Any) -> Any:
+            if isinstance(leaf, Layer):
+                return leaf.rebuilt(saved.under(path))
+            if isinstance(leaf, np.ndarray):
+                return saved.arrays.get(path, missing)
+            if path in saved.settings:
+                return _like(leaf, saved.settings[path])
+            return missing if _is_json(leaf) else leaf
+
+        fields = {name: _mapped(value, name, loaded) for name, value in self._fields().items()}
+        fields = {name: value for name, value in fields.items() if value is not missing}
+        constructor = inspect.signature(type(self))
+        arguments = {name: value for name, value in fields.items() if name in constructor.parameters}
+        try:
+            constructor.bind(**arguments)
+        except TypeError as error:
+            advice = "pass rebuild=, a function that builds a fresh one"
+            raise IncompleteError(f"{self.title()} can't be built from its attributes ({error}): {advice}") from None
+        fresh = type(self)(**arguments)
+        for name in fields.keys() - arguments.keys():
+            object.__setattr__(fresh, name, fields[name])
+        return fresh
+
+    def loaded(self, saved: Saved) -> Layer:
+        """A copy of this layer, which should be fresh, with saved arrays loaded into it."""
+        return self.with_arrays(saved.arrays)
+
+    def _fields(self) -> dict[str, Any]:
+        if dataclasses.is_dataclass(self):
+            return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if hasattr(self, f.name)}
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    def _leaves(self) -> Iterator[tuple[str, Any]]:
+        for name, value in self._fields().items():
+            yield from _flattened(value, name)
+
+    def _children(self) -> list[tuple[str, Layer]]:
+        return [(path, leaf) for path, leaf in self._leaves() if isinstance(leaf, Layer)]
+
+    def _generators(self) -> dict[str, np.random.Generator]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, np.random.Generator)}
+
+    def _arrays(self, weights: bool) -> dict[str, np.ndarray]:
+        found = {}
+        for path, leaf in self._leaves():
+            if isinstance(leaf, Layer):
+                inner = leaf.named_weights() if weights else leaf.named_state()
+                found |= {f"{path}.{name}": array for name, array in inner.items()}
+            elif isinstance(leaf, np.ndarray):
+                is_weight = is_float(leaf.dtype) and path.partition(".")[0] not in self.stateful
+                found |= {path: leaf} if is_weight == weights else {}
+        return found
+
+    def _rederived(self, fields: dict[str, Any]) -> dict[str, np.ndarray]:
+        """Arrays that `__post_init__` computes from the fields, such as a transpose, for new fields."""
+        extra = [name for name, value in vars(self).items() if isinstance(value, np.ndarray) and name not in fields]
+        if not (extra and dataclasses.is_dataclass(self) and hasattr(self, "__post_init__")):
+            return {}
+        arguments = {f.name: fields[f.name] for f in dataclasses.fields(self) if f.init}
+        again, new = vars(dataclasses.replace(self)), vars(dataclasses.replace(self, **arguments))
+        return {name: new[name] for name in extra if name in again and identical(again[name], vars(self)[name])}
+
+
+def as_gradients(returned: Any) -> Gradients:
+    """Any of the forms that a `backward` may return."""
+    if isinstance(returned, Gradients):
+        return returned
+    items = tuple(returned) if isinstance(returned, tuple | list) else (returned,)
+    if not (items and isinstance(items[-1], Mapping)):
+        return Gradients(items)
+    grouped = len(items) == 2 and isinstance(items[0], tuple | list)
+    return Gradients(tuple(items[0]) if grouped else items[:-1], items[-1])
+
+
+def _in_call_order(gradients: Gradients, signature: inspect.Signature | None, keywords: list[str]) -> Gradients:
+    """A backward follows its forward's parameters, whichever order the keywords were passed in."""
+    declared = [name for name in signature.parameters if name in keywords] if signature else []
+    if not len(declared) == len(keywords) == len(gradients.inputs):
+        return gradients
+    return Gradients(tuple(gradients.inputs[declared.index(name)] for name in keywords), gradients.weights)
+
+
+def _under(arrays: Mapping[str, np.ndarray], path: str) -> dict[str, np.ndarray]:
+    return {name[len(path) + 1 :]: array for name, array in arrays.items() if name.startswith(f"{path}.")}
+
+
+def _branches(value: Any) -> dict[Any, Any]:
+    """The items of a list or dictionary that holds arrays or layers; nothing for a plain setting."""
+    items = value if type(value) is dict else dict(enumerate(value)) if type(value) in (list, tuple) else {}
+    return items if any(isinstance(item, np.ndarray | Layer) or _branches(item) for item in items.values()) else {}
+
+
+def _flattened(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if not (branches := _branches(value)):
+        yield path, value
+    for key, item in branches.items():
+        yield from _flattened(item, f"{path}.{key}")
+
+
+def _mapped(value: Any, path: str, change: Callable[[str, Any], Any]) -> Any:
+    if not (branches := _branches(value)):
+        return change(path, value)
+    changed = {key: _mapped(item, f"{path}.{key}", change) for key, item in branches.items()}
+    return changed if isinstance(value, dict) else type(value)(changed.values())
+
+
+def _duplicate(value: Any) -> Any:
+    """Data is copied. Functions, kernels and other objects are shared."""
+    if type(value) in (list, tuple, set):
+        return type(value)(map(_duplicate, value))
+    if type(value) is dict:
+        return {key: _duplicate(item) for key, item in value.items()}
+    return copy.deepcopy(value) if isinstance(value, np.ndarray | np.random.Generator | Layer) else value
+
+
+def _is_json(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return all(map(_is_json, value))
+    if type(value) is dict:
+        return all(isinstance(key, str) and _is_json(item) for key, item in value.items())
+    return value is None or isinstance(value, bool | int | float | str | np.integer | np.floating | np.bool_)
+
+
+def _like(live: Any, loaded: Any) -> Any:
+    """JSON has no tuples, enums or NumPy scalars: give a loaded value the types that the live one has."""
+    if isinstance(live, dict):
+        return {key: _like(live.get(key), item) for key, item in loaded.items()}
+    if isinstance(live, list | tuple):
+        return type(live)(map(_like, live, loaded))
+    return loaded if live is None else type(live)(loaded)

@@ -1,0 +1,120 @@
+"""What a check finds. These are frozen, JSON-able records: every report is a view of them."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+import numpy as np
+
+from notebook_harness.numerics.statistics import ErrorStats
+
+
+class Status(StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    CRASHED = "crashed"
+    INCOMPLETE = "incomplete"
+    SKIPPED = "skipped"
+    XFAILED = "xfailed"
+
+    @property
+    def is_failure(self) -> bool:
+        return self in (Status.FAILED, Status.CRASHED, Status.INCOMPLETE)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that went wrong on one case."""
+
+    status: Status
+    headline: str
+    details: tuple[str, ...] = ()
+    case: str = ""
+    #: Findings of one kind are the same fault, seen on different cases.
+    kind: str = ""
+    #: Elements in the case's inputs, by which the smallest failure is picked.
+    size: int = 0
+    #: The reason from `expect`, for a known failure.
+    known: str = ""
+    #: The inputs, with "got" and "expected" where there are such. Not saved with a report.
+    arrays: dict[str, np.ndarray] = field(default_factory=dict, compare=False, repr=False, metadata={"saved": False})
+
+    def __str__(self) -> str:
+        return "\n  ".join((self.headline, *self.details))
+
+
+@dataclass(frozen=True)
+class Comparison:
+    case: str
+    subject: str
+    stats: ErrorStats
+    #: The smallest relative fault that this would have caught. None when the expected values are all zero.
+    sensitivity: float | None
+    #: Elements left out because they sit on a jump or a kink.
+    left_out: int = 0
+
+    @property
+    def ratio(self) -> float:
+        return self.stats.worst.ratio if self.stats.worst else 0.0
+
+    @property
+    def ok(self) -> bool:
+        return self.ratio <= 1
+
+    @property
+    def is_blind(self) -> bool:
+        """It would have accepted an answer of all zeros."""
+        return self.sensitivity is not None and self.sensitivity >= 1
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: tuple[str, ...]
+    rows: tuple[tuple[str, ...], ...]
+
+
+@dataclass(frozen=True)
+class ErrorMap:
+    """Error over allowed error across one array, as rows by last axis. A cell is the worst of its block."""
+
+    title: str
+    shape: tuple[int, ...]
+    cells: tuple[tuple[float, ...], ...]
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """Pairs of values that should be equal."""
+
+    label: str
+    expected: tuple[float, ...]
+    got: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Result:
+    check: str
+    status: Status
+    message: str
+    #: The deepest sub-layer that fails the same check, if there is one.
+    part: str | None = None
+    findings: tuple[Finding, ...] = field(default=(), repr=False)
+    comparisons: tuple[Comparison, ...] = field(default=(), repr=False)
+    tables: tuple[Table, ...] = field(default=(), repr=False)
+    error_map: ErrorMap | None = field(default=None, repr=False)
+    agreements: tuple[Agreement, ...] = field(default=(), repr=False)
+    notes: tuple[str, ...] = field(default=(), repr=False)
+    unverified: tuple[str, ...] = field(default=(), repr=False)
+    seconds: float = field(default=0.0, compare=False, repr=False)
+
+    @property
+    def headline(self) -> str:
+        return self.message.partition("\n")[0]
+
+    @property
+    def stats(self) -> ErrorStats:
+        """Over all cases."""
+        return sum((comparison.stats for comparison in self.comparisons), ErrorStats())
+
+    def __str__(self) -> str:
+        return f"{self.check}  {self.status.upper()}  {self.message}"

@@ -1,0 +1,100 @@
+"""All that one validation found, as data."""
+
+import dataclasses
+import functools
+import json
+import math
+import types
+import typing
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from notebook_harness.core.result import Result, Status
+from notebook_harness.errors import UsageError
+
+FORMAT_VERSION = 1
+MIME_TYPE = f"application/vnd.notebook-harness.report.v{FORMAT_VERSION}+json"
+
+
+@dataclass(frozen=True)
+class Summary:
+    name: str
+    results: tuple[Result, ...]
+    description: str = ""
+    #: Where kernels ran; empty if none did.
+    device: str = ""
+    seed: int = 0
+    #: Options that loosen the verdict, such as "tolerance × 4".
+    allowances: tuple[str, ...] = ()
+    not_run: tuple[str, ...] = ()
+    versions: dict[str, str] = field(default_factory=dict)
+    #: What the command line would take to validate this again; empty for a layer that lives in memory.
+    target: str = ""
+
+    @property
+    def failures(self) -> list[Result]:
+        return [result for result in self.results if result.status.is_failure]
+
+    @property
+    def ok(self) -> bool:
+        return not self.failures and any(result.status == Status.PASSED for result in self.results)
+
+    @property
+    def unverified(self) -> list[str]:
+        listed = [item for result in self.results for item in result.unverified]
+        return list(dict.fromkeys([*listed, *(f"{check}: not run" for check in self.not_run)]))
+
+    @property
+    def verdict(self) -> str:
+        counts = {status: sum(result.status == status for result in self.results) for status in Status}
+        tally = ", ".join(f"{count} {status}" for status, count in counts.items() if count)
+        word = "ok" if self.ok else "NOT OK" if self.failures else "NOT OK, since nothing passed"
+        return f"{self.name} is {word}: {tally}" + "".join(f"; {allowance}" for allowance in self.allowances)
+
+    def to_json(self) -> dict[str, Any]:
+        """Strict JSON: non-finite numbers are the strings "nan", "inf" and "-inf"."""
+        derived = {"ok": self.ok, "verdict": self.verdict, "unverified": self.unverified}
+        return {"version": FORMAT_VERSION, **derived, **_encode(self)}
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any] | str) -> Self:
+        try:
+            fields = json.loads(record) if isinstance(record, str) else record
+            if fields["version"] <= FORMAT_VERSION:
+                return _decode(cls, fields)
+        except (KeyError, TypeError, ValueError) as error:
+            raise UsageError(f"this is not a notebook-harness report ({error!r})") from None
+        raise UsageError(f"this report has format {fields['version']}: upgrade notebook-harness to read it")
+
+
+def _saved_fields(record: Any) -> list[str]:
+    return [f.name for f in dataclasses.fields(record) if f.metadata.get("saved", True)]
+
+
+def _encode(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return {name: _encode(getattr(value, name)) for name in _saved_fields(value)}
+    if isinstance(value, tuple):
+        return [_encode(item) for item in value]
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else str(value)
+    return str(value) if isinstance(value, Status) else value
+
+
+@functools.cache
+def _hints(record: type) -> dict[str, Any]:
+    hints = typing.get_type_hints(record)
+    return {name: hints[name] for name in _saved_fields(record)}
+
+
+def _decode(hint: Any, value: Any) -> Any:
+    """A field that the record lacks takes its default, so adding a field needs no new format."""
+    if value is None:
+        return None
+    if dataclasses.is_dataclass(hint) and isinstance(hint, type):
+        return hint(**{name: _decode(inner, value[name]) for name, inner in _hints(hint).items() if name in value})
+    if isinstance(hint, types.UnionType):
+        return _decode(typing.get_args(hint)[0], value)
+    if typing.get_origin(hint) is tuple:
+        return tuple(_decode(typing.get_args(hint)[0], item) for item in value)
+    return hint(value)

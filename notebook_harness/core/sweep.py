@@ -1,0 +1,150 @@
+"""Which cases to run: one thing is swept at a time, under a budget on size."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from notebook_harness.core.case import Case
+from notebook_harness.core.inputs import BATCH, Sizes
+from notebook_harness.core.spec import Spec
+from notebook_harness.errors import UsageError
+
+#: Elements over all inputs. It gives way to sizes that the spec itself asks for.
+_BUDGET = 2**15
+#: Starting sizes, all different so that swapped axes show. The second row is for when the first is too big.
+_BASE_BATCH, _BASE_SIZES, _SMALL_SIZES = 4, (19, 13, 10, 7, 9, 6, 11, 5), (3, 5, 2, 6, 7, 9, 10, 11)
+#: Round a warp, a usual block and the largest block, and one long axis.
+_SWEPT_SIZES = (1, 3, 31, 32, 33, 255, 257, 1023, 1025, 4099)
+_SWEPT_BATCHES = (1, 3, 33, 257, 1025)
+#: One more than a grid's y or z axis can hold.
+_TALL_BATCH, _TALL_BUDGET = 65_537, 2**23
+_FULL_VALUES = ("offset+1000", "offset-1000", "offset+10", "scale1e-08", "scale0.01", "scale100", "scale10000")
+_HALF_VALUES = ("offset+10", "offset-30", "scale0.01", "scale10")
+_SEARCH_LIMIT = 20_000
+
+
+def cases(spec: Spec) -> list[Case]:
+    """Every ordinary case, the plainest first."""
+    if spec.case is not None:
+        chosen = _chosen(spec, spec.case)
+        return [] if _is_edge(spec, chosen) else [chosen]
+    found = {
+        case.id: replace(case, seed=spec.seed)
+        for name in ("", *spec.variants)
+        for case in _variant_cases(spec.variant(name), name, spec.dtypes and spec.tested_dtypes)
+    }
+    return list(found.values())
+
+
+def edge_cases(spec: Spec) -> list[Case]:
+    """Cases that a layer may refuse: an empty batch, and one too tall for a grid's y axis."""
+    if spec.case is not None:
+        chosen = _chosen(spec, spec.case)
+        return [chosen] if _is_edge(spec, chosen) else []
+    if BATCH not in spec.size_names:
+        return []
+    plain, found = next(_variant_cases(spec, "", None)), []
+    for sizes in ({**plain.sizes, BATCH: 0}, _settle(spec, _small_sizes(spec), BATCH, _TALL_BATCH)):
+        if sizes and sizes[BATCH] in (0, _TALL_BATCH) and spec.allows(sizes) and elements(spec, sizes) <= _TALL_BUDGET:
+            found.append(replace(plain, sizes=sizes, seed=spec.seed))
+    return found
+
+
+def _is_edge(spec: Spec, case: Case) -> bool:
+    return case.is_empty or (case.sizes.get(BATCH) == _TALL_BATCH and BATCH not in spec.dims)
+
+
+def plainest(spec: Spec) -> Case:
+    """The first case of the full sweep, whichever case the spec asks for."""
+    return replace(next(_variant_cases(spec, "", None)), seed=spec.seed)
+
+
+def elements(spec: Spec, sizes: Sizes) -> int:
+    return sum(math.prod(argument.shape_for(sizes)) for argument in spec.arguments.values())
+
+
+def _chosen(spec: Spec, text: str) -> Case:
+    case = Case.parse(text, spec.seed)
+    variant = spec.variant(case.variant)
+    if set(case.sizes) != set(variant.size_names) or not variant.allows(case.sizes):
+        names = ", ".join(variant.size_names) or "none"
+        raise UsageError(f"case {text!r} doesn't fit {spec.title}: check its sizes ({names}), dims and where")
+    return case
+
+
+def _variant_cases(spec: Spec, variant: str, dtypes: list[str] | None) -> Iterator[Case]:
+    base = _base_sizes(spec)
+    weights, frozen = spec.subject.named_weights(), spec.subject.frozen_weights()
+    trainable = [weight for name, weight in weights.items() if name not in frozen]
+    # Weights that are all ones or all zeros hide faults, so then the sweep runs with random ones.
+    randomise = any(np.unique(weight).size == 1 for weight in trainable)
+    examples = [argument.example is not None for argument in spec.arguments.values()]
+    for dtype in dtypes if dtypes and not spec.dtypes else spec.tested_dtypes:
+        plain = Case(base, dtype, "normal", randomise, variant)
+        if any(examples):
+            yield replace(plain, values="example", random_weights=False)
+        yield plain
+        if trainable:
+            yield replace(plain, random_weights=not randomise)
+        extremes = () if variant else _HALF_VALUES if "16" in dtype else _FULL_VALUES
+        yield from (replace(plain, values=values) for values in ("negative", "ties", *extremes))
+        yield from (replace(plain, sizes=sizes) for sizes in _swept_sizes(spec, base))
+
+
+def _starting_sizes(spec: Spec, batch: int, others: tuple[int, ...]) -> dict[str, int]:
+    pool = itertools.cycle(others)
+    return {name: batch if name == BATCH else next(pool) for name in spec.size_names}
+
+
+def _small_sizes(spec: Spec) -> dict[str, int]:
+    return _starting_sizes(spec, 2, _SMALL_SIZES)
+
+
+def _base_sizes(spec: Spec) -> dict[str, int]:
+    wishes = [_starting_sizes(spec, _BASE_BATCH, pool) for pool in (_BASE_SIZES, _SMALL_SIZES)]
+    found = [sizes for wish in wishes if (sizes := _settle(spec, wish)) is not None]
+    if not found:
+        raise UsageError("found no sizes that satisfy where=. List some that do in dims=.")
+    return next((sizes for sizes in found if elements(spec, sizes) <= _BUDGET // 4), found[-1])
+
+
+def _swept_sizes(spec: Spec, base: dict[str, int]) -> Iterator[dict[str, int]]:
+    budget = max(_BUDGET, 2 * elements(spec, base))
+    for name in spec.size_names:
+        usual = _SWEPT_BATCHES if name == BATCH else _SWEPT_SIZES
+        listed = spec.allowed_sizes.get(name, [])
+        asked = listed if len(listed) <= len(_SWEPT_SIZES) else []
+        for size in filter(None, asked or usual):
+            found = [sizes for rest in (base, _small_sizes(spec)) if (sizes := _settle(spec, rest, name, size))]
+            # Beside a long axis the others stay small, which keeps a product of two axes cheap.
+            found = found[-1:] if size > 2 * max(_BASE_SIZES) else found
+            affordable = [sizes for sizes in found if elements(spec, sizes) <= budget]
+            yield from affordable[:1] or (found[-1:] if asked else [])
+
+
+def _settle(spec: Spec, wish: dict[str, int], name: str = "", size: int = 0) -> dict[str, int] | None:
+    """The allowed sizes nearest to `wish`, in which `name` is as near as it can be to `size`."""
+    wish = {**wish, name: size} if name else wish
+    order = sorted(wish, key=lambda other: other != name)  # the last of a product moves first
+    choices = [_candidates(spec, other, wish[other], size) for other in order]
+    width = 1
+    while True:
+        narrowed = [candidates[:width] for candidates in choices]
+        for combination in itertools.islice(itertools.product(*narrowed), _SEARCH_LIMIT):
+            chosen = dict(zip(order, combination, strict=True))
+            if spec.allows(chosen):
+                return {other: chosen[other] for other in wish}
+        if narrowed == choices or math.prod(map(len, narrowed)) > _SEARCH_LIMIT:
+            return None
+        width *= 2
+
+
+def _candidates(spec: Spec, name: str, wish: int, swept: int) -> list[int]:
+    if name in spec.allowed_sizes:
+        return sorted(spec.allowed_sizes[name], key=lambda size: (size == 0, abs(size - wish)))[:256]
+    near = sorted(range(max(wish - 64, 1), wish + 65), key=lambda size: (abs(size - wish), -size))
+    # A rule often ties one size to another, or asks for a power of two.
+    return list(dict.fromkeys([wish, *near[:3], swept or wish, *near, *(2**power for power in range(14))]))

@@ -1,0 +1,45 @@
+"""The table of instructions. A modifier that no row lists is refused, never ignored."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from notebook_harness.cuda.emulator.ptx import Instruction, UnsupportedError
+
+#: Takes an `Emitter`, or a `ThreadEmitter` if only kernels have the instruction.
+Lowering = Callable[[Any, Instruction], None]
+
+SIGNED = "s16 s32 s64"
+INTEGERS = f"{SIGNED} u16 u32 u64"
+WORDS = "b16 b32 b64"
+FLOATS = "f32 f64"
+BYTES = "b8 s8 u8"
+
+
+@dataclass(frozen=True)
+class Row:
+    types: frozenset[str]
+    flags: frozenset[str]
+    lower: Lowering
+
+
+TABLE: dict[str, list[Row]] = defaultdict(list)
+
+
+def define(opcodes: str, types: str = "", flags: str = "") -> Callable[[Lowering], Lowering]:
+    """Adds a row for each opcode. All three arguments are space-separated lists."""
+
+    def add(lower: Lowering) -> Lowering:
+        for opcode in opcodes.split():
+            TABLE[opcode].append(Row(frozenset(types.split()), frozenset(flags.split()), lower))
+        return lower
+
+    return add
+
+
+def find(instruction: Instruction) -> Row:
+    for row in TABLE.get(instruction.opcode, ()):
+        if row.types.issuperset(instruction.types) and row.flags >= instruction.flags:
+            return row
+    raise UnsupportedError("")

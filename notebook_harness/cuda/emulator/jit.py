@@ -1,0 +1,83 @@
+"""LLVM IR to machine code, and machine code into this process."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from notebook_harness.cuda import cache, nvrtc
+from notebook_harness.cuda.emulator.native import lower_runtime
+from notebook_harness.cuda.emulator.parser import parse
+from notebook_harness.cuda.emulator.ptx import UnsupportedError
+
+_HERE = Path(__file__).parent
+_EXPORTS = ("nh_fault", "nh_refuel", "nh_resolve")
+
+
+def _target_machine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.Target.from_default_triple().create_target_machine(
+        cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten(), opt=2, jit=True
+    )
+
+
+@functools.cache
+def fingerprint() -> str:
+    """Changes whenever the same PTX could give other machine code."""
+    sources = sorted(path for pattern in ("*.py", "*.cu", "*.cuh") for path in _HERE.rglob(pattern))
+    host = (llvmlite.__version__, llvm.get_process_triple(), llvm.get_host_cpu_features().flatten())
+    return cache.key(*host, *(path.read_bytes() for path in sources))
+
+
+def machine_code(ir: str) -> bytes:
+    machine = _target_machine()
+    try:
+        module = llvm.parse_assembly(ir)
+        module.verify()
+    except RuntimeError as error:
+        raise UnsupportedError(f"the emulator could not lower the PTX: {error}") from error
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    passes = llvm.create_new_module_pass_manager()
+    # NVRTC has optimised already. These passes only tidy what lowering adds.
+    passes.add_always_inliner_pass()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_sccp_pass()
+    passes.add_dead_code_elimination_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2)))
+    return bytes(machine.emit_object(module))
+
+
+class Library:
+    """Loaded machine code. Its addresses hold for as long as this object lives."""
+
+    def __init__(self, code: bytes) -> None:
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+
+    def address(self, name: str) -> int:
+        return int(self._engine.get_function_address(name))
+
+
+def _compile_runtime() -> bytes:
+    source = _HERE / "runtime.cu"
+    text, _ = nvrtc.compile_to_ptx(source.read_text(encoding="utf-8"), str(source), ["-rdc=true", f"-I{_HERE}"])
+    return machine_code(lower_runtime(parse(text)))
+
+
+@functools.cache
+def runtime() -> tuple[Library, Callable[[int], None]]:
+    """The scheduler, and its entry point. Load this before any kernel, which links against it."""
+    check_signals = ctypes.cast(ctypes.pythonapi.PyErr_CheckSignals, ctypes.c_void_p)
+    llvm.add_symbol("PyErr_CheckSignals", check_signals.value)
+    library = Library(cache.remember(cache.key("runtime", fingerprint()), _compile_runtime))
+    for name in _EXPORTS:
+        llvm.add_symbol(name, library.address(name))
+    # PYFUNCTYPE keeps the GIL, which the scheduler needs to see Ctrl-C, and raises what a handler raised.
+    return library, ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(library.address("nh_launch"))

@@ -1,0 +1,58 @@
+"""Lowers runtime.cu: plain host functions, with raw pointers and no checks."""
+
+from notebook_harness.cuda.emulator import instructions, ptx
+from notebook_harness.cuda.emulator.emitter import Emitter, parameter_at
+from notebook_harness.cuda.emulator.ptx import Operand, UnsupportedError
+
+_RESUME = """
+define internal i32 @nh_resume(i64 %kernel, i64 %launch, i64 %thread, i64 %frame) alwaysinline {
+  %function = inttoptr i64 %kernel to ptr
+  %state = call i32 %function(i64 %launch, i64 %thread, i64 %frame)
+  ret i32 %state
+}
+declare i32 @PyErr_CheckSignals()
+"""
+
+
+def lower_runtime(module: ptx.Module) -> str:
+    declarations: set[str] = set()
+    functions = [_NativeEmitter(f, declarations).text() for f in module.functions.values() if f.body]
+    return "\n".join([_RESUME, *functions, *sorted(declarations)])
+
+
+def _integer(variables: list[ptx.Variable]) -> str:
+    return f"i{8 * variables[0].size}" if variables else "void"
+
+
+class _NativeEmitter(Emitter):
+    def access(self, address: Operand, space: str, size: int, action: str) -> str:
+        if found := parameter_at(address, size):
+            return self.offset(self.slot(found[0]), found[1])
+        return self(f"inttoptr i64 {self.read(address, 'u64')} to ptr")
+
+    def address_of(self, variable: ptx.Variable) -> str:
+        if variable.space != "local":
+            raise UnsupportedError("a global variable in the runtime")
+        return self(f"ptrtoint ptr {self.slot(variable)} to i64")
+
+    def special(self, name: str) -> str:
+        raise UnsupportedError(f"{name} in the runtime")
+
+    def _load(self, variable: ptx.Variable) -> str:
+        type_ = _integer([variable])
+        return f"{type_} {self(f'load {type_}, ptr {self.slot(variable)}')}"
+
+    def call_function(self, name: str, arguments: list[ptx.Variable], results: list[ptx.Variable]) -> None:
+        call = f'call {_integer(results)} @"{name}"({", ".join(map(self._load, arguments))})'
+        self.do(f"store {_integer(results)} {self(call)}, ptr {self.slot(results[0])}" if results else call)
+
+    def leave(self) -> None:
+        self.end(f"ret {self._load(self.function.returns[0])}" if self.function.returns else "ret void")
+
+    def text(self) -> str:
+        parameters = [f"{_integer([p])} %argument{i}" for i, p in enumerate(self.function.parameters)]
+        for typed, parameter in zip(parameters, self.function.parameters, strict=True):
+            self.do(f"store {typed}, ptr {self.slot(parameter)}")
+        instructions.lower_body(self)
+        head = f'define {_integer(self.function.returns)} @"{self.function.name}"({", ".join(parameters)}) {{'
+        return "\n".join([head, *self.prologue(), "br label %start", *self.body(), "}"])

@@ -1,0 +1,28 @@
+"""What a launch can do wrong."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    headline: str
+    #: Usually `file:line`, what a thread did there, and that line's text.
+    details: tuple[str, ...] = ()
+    #: The `file:line` places involved, which tell one fault from another.
+    places: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return "\n  ".join((self.headline, *self.details))
+
+
+class KernelError(RuntimeError):
+    """A memory or synchronisation fault in a launch. The message holds `file:line`."""
+
+    def __init__(self, faults: Sequence[Fault]) -> None:
+        super().__init__(tuple(faults))
+        self.faults = tuple(faults)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.faults))

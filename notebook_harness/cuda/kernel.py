@@ -1,0 +1,140 @@
+"""`nh.Kernel`: a `__global__` function that Python can launch."""
+
+import functools
+import inspect
+import operator
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+from notebook_harness.cuda import arguments, gpu, session
+from notebook_harness.cuda.faults import KernelError
+from notebook_harness.cuda.launch import Launch, dim3
+from notebook_harness.cuda.source import Compiled, Source
+from notebook_harness.errors import IncompleteError, UsageError
+
+StrPath = str | os.PathLike[str]
+
+
+class Kernel:
+    """A kernel in a `.cu` file. It is compiled at its first launch, and again after any edit.
+
+    `name` may be a template instance, such as `"scale<float>"`. A relative `path` is looked for
+    beside the calling file, then in the working folder.
+    """
+
+    def __init__(
+        self,
+        path: StrPath,
+        name: str,
+        *,
+        defines: Mapping[str, object] | None = None,
+        include: Sequence[StrPath] | StrPath = (),
+        options: Sequence[str] | str = (),
+    ) -> None:
+        found = _find(Path(path))
+        self.source = _source(name, found, "", defines, include, options)
+
+    @classmethod
+    def from_source(
+        cls,
+        text: str,
+        name: str,
+        *,
+        defines: Mapping[str, object] | None = None,
+        include: Sequence[StrPath] | StrPath = (),
+        options: Sequence[str] | str = (),
+    ) -> Self:
+        kernel = cls.__new__(cls)
+        kernel.source = _source(name, None, text, defines, include, options)
+        return kernel
+
+    def __repr__(self) -> str:
+        return f"Kernel({self.source.path.name if self.source.path else '<source>'!r}, {self.source.name!r})"
+
+    def compile(self) -> Compiled:
+        slot = _compiled(self.source)
+        if not slot or slot[0].is_stale:
+            slot[:] = [self.source.compile()]
+        return slot[0]
+
+    def __call__(self, *args: object, block: Any, grid: Any = 1, shared: int = 0) -> None:
+        """Launches the kernel and waits for it. Arrays are updated in place."""
+        now = session.current()
+        record = session.LaunchRecord(
+            self.source.name, session.choose_device(), now.case, dim3("grid", grid), dim3("block", block)
+        )
+        if now.log is not None:
+            now.log.append(record)
+        try:
+            compiled = self.compile()
+            bound = arguments.bind(compiled.name, compiled.parameters, args)
+            launch = Launch(compiled, record.grid, record.block, operator.index(shared), *bound)
+            launch.check_limits()
+            (_on_gpu if record.device == "cuda" else _on_emulator)(launch, record)
+            record.ran = True
+        except KernelError as error:
+            record.faults = error.faults
+            raise
+        except IncompleteError as error:
+            record.unchecked = str(error)
+            raise
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(source: Source) -> list[Compiled]:
+    """Equal kernels share their code, so making a `Kernel` inside `forward` costs little."""
+    return []
+
+
+def _on_emulator(launch: Launch, record: session.LaunchRecord) -> None:
+    from notebook_harness.cuda.emulator import device  # loads LLVM
+
+    loaded, now = device.load(launch.kernel), session.current()
+    record.float_atomics = loaded.program.float_atomics
+    loaded.run(launch, now.order, now.seed)
+
+
+def _on_gpu(launch: Launch, record: session.LaunchRecord) -> None:
+    """An illegal access kills the GPU's context for the whole process, so rehearse on copies first."""
+    copies = [buffer.bytes().copy() for buffer in launch.buffers]
+    spares = [replace(buffer, host=copy.ctypes.data) for buffer, copy in zip(launch.buffers, copies, strict=True)]
+    try:
+        _on_emulator(replace(launch, buffers=spares), record)
+    except IncompleteError as error:
+        record.unchecked = str(error)
+    record.gpu_seconds = gpu.run(launch)
+
+
+def _find(path: Path) -> Path:
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__") == __name__:
+        frame = frame.f_back
+    caller = frame.f_globals.get("__file__") if frame else None
+    places = [*([Path(caller).parent / path] if caller else []), path]
+    for place in places:
+        if place.is_file():
+            return place.resolve()
+    tried = " or ".join(dict.fromkeys(str(place.resolve()) for place in places))
+    raise UsageError(f"there is no file {tried}. For source text, use Kernel.from_source.")
+
+
+def _source(
+    name: str,
+    path: Path | None,
+    text: str,
+    defines: Mapping[str, object] | None,
+    include: Sequence[StrPath] | StrPath,
+    options: Sequence[str] | str,
+) -> Source:
+    flags = options.split() if isinstance(options, str) else list(options)
+    folders = [include] if isinstance(include, str | os.PathLike) else list(include)
+    folders += [flag[2:] for flag in flags if flag.startswith("-I")]
+    macros = [
+        f"-D{macro}" if value is None else f"-D{macro}={int(value) if isinstance(value, bool) else value}"
+        for macro, value in (defines or {}).items()
+    ]
+    searched = (path.parent if path else Path.cwd(), *(Path(folder).resolve() for folder in folders))
+    return Source(name, path, text, searched, (*macros, *(flag for flag in flags if not flag.startswith("-I"))))

@@ -1,0 +1,30 @@
+"""`nh.empty`: ordinary memory, filled with a pattern that no kernel is likely to write."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from notebook_harness.cuda import session
+
+# Repeated, each pair of bytes is a quiet NaN at every float width, so using the value shows too.
+_PATTERNS = (b"\xfa\x7f", b"\xfd\xff")
+
+
+def _pattern(dtype: np.dtype, which: int) -> np.ndarray:
+    return np.frombuffer((_PATTERNS[which] * dtype.itemsize)[: dtype.itemsize], np.uint8)
+
+
+def empty(shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> np.ndarray:
+    """An array whose elements count as unwritten, until a kernel or the host writes them."""
+    array = np.empty(shape, dtype)
+    _bytes(array)[...] = _pattern(array.dtype, session.current().poison)
+    return array
+
+
+def _bytes(array: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).reshape(-1, array.itemsize)
+
+
+def is_poison(array: np.ndarray, which: int = 0) -> np.ndarray:
+    return np.all(_bytes(array) == _pattern(array.dtype, which), axis=1).reshape(array.shape)

@@ -1,0 +1,74 @@
+"""What launches share during a validation: the device, the thread order and a log."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from notebook_harness.cuda import gpu
+from notebook_harness.cuda.faults import Fault
+from notebook_harness.cuda.launch import Dim3
+from notebook_harness.errors import UsageError, unknown
+
+DEVICES = ("auto", "cuda", "emulator")
+ORDERS = ("forward", "reversed", "shuffled")
+
+
+@dataclass
+class LaunchRecord:
+    kernel: str
+    device: str
+    #: The id of the case being run, if any.
+    case: str
+    grid: Dim3
+    block: Dim3
+    ran: bool = False
+    faults: tuple[Fault, ...] = ()
+    #: Why the emulator could not check this launch.
+    unchecked: str = ""
+    float_atomics: bool = False
+    #: From events round the launch. The emulator never sets this.
+    gpu_seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Session:
+    #: None leaves the choice to NOTEBOOK_HARNESS_DEVICE.
+    device: str | None = None
+    order: str = "forward"
+    seed: int = 0
+    #: Which of the two patterns `nh.empty` fills with.
+    poison: int = 0
+    case: str = ""
+    log: list[LaunchRecord] | None = field(default=None, repr=False)
+
+
+_CURRENT = ContextVar("session", default=Session())  # noqa: B039 (a Session is frozen)
+
+
+def current() -> Session:
+    return _CURRENT.get()
+
+
+@contextmanager
+def using(**changes: Any) -> Iterator[Session]:
+    token = _CURRENT.set(replace(current(), **changes))
+    try:
+        yield current()
+    finally:
+        _CURRENT.reset(token)
+
+
+def choose_device(requested: str | None = None) -> str:
+    """ "cuda" or "emulator". Asking for a GPU that isn't there is an error, never a fall-back."""
+    name = requested or current().device or os.environ.get("NOTEBOOK_HARNESS_DEVICE") or "auto"
+    if name not in DEVICES:
+        raise unknown("device", name, DEVICES)
+    if name == "emulator":
+        return name
+    missing = gpu.why_unavailable()
+    if missing and name == "cuda":
+        raise UsageError(f"device 'cuda' needs a GPU, but {missing}. Device 'emulator' runs kernels on the CPU.")
+    return "emulator" if missing else "cuda"

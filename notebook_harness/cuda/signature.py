@@ -1,0 +1,53 @@
+"""A kernel's parameters, as the compiler sees them. PTX alone can't tell a pointer from a size."""
+
+import re
+from dataclasses import dataclass
+
+from notebook_harness.cuda.nvrtc import PRELUDE
+
+HEADER = PRELUDE.with_name("nh_signature.h")
+_KINDS = ("", "bool", "int", "uint", "float", "bfloat")
+_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
+_KERNEL = re.compile(
+    r"__global__(?:\s+(?:__launch_bounds__\s*\((?:[^()]|\([^()]*\))*\)|\w+))*?\s+(?!__launch_bounds__)(\w+)\s*\(([^{;]*)\)"
+)
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    pointer: bool
+    #: The NumPy name of the value's type, or of what it points to. Empty for `void*` and structs.
+    dtype: str
+    size: int
+    align: int
+
+    def __str__(self) -> str:
+        type_ = self.dtype or ("void" if self.pointer else f"struct[{self.size} bytes]")
+        return f"{type_}{'*' * self.pointer} {self.name}"
+
+
+def expression(kernel: str) -> str:
+    """The C++ name whose mangled form `decode` reads."""
+    return f"nh_signature<decltype(nh_describe(&{kernel}))>"
+
+
+def decode(mangled: str, names: list[str]) -> tuple[Parameter, ...]:
+    codes = [int(code) for code in re.findall(r"Lx(\d+)E", mangled)]
+    if len(names) != len(codes):
+        names = [f"argument{position}" for position in range(len(codes))]
+    parameters = []
+    for name, code in zip(names, codes, strict=True):
+        kind, bits = _KINDS[code & 7], 8 * (code >> 3 & 31)
+        dtype = kind if kind in ("", "bool") else f"{kind}{bits}"
+        parameters.append(Parameter(name, bool(code >> 8 & 1), dtype, code >> 18, code >> 9 & 511))
+    return tuple(parameters)
+
+
+def declared_kernels(source: str) -> dict[str, list[str]]:
+    """Each `__global__` function's parameter names. For messages only: macros can hide a kernel."""
+    kernels = {}
+    for name, parameters in _KERNEL.findall(_COMMENT.sub(" ", source)):
+        plain = re.sub(r"<[^<>]*>|\[[^]]*\]|=[^,]*", "", parameters)
+        kernels[name] = [words[-1] for item in plain.split(",") if (words := re.findall(r"\w+", item))]
+    return kernels

@@ -1,0 +1,21 @@
+"""The exceptions that the checks tell apart, and help with misspelt names."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(ValueError, TypeError):
+    """A mistake in the call, as opposed to a fault in the layer."""
+
+
+class IncompleteError(RuntimeError):
+    """The harness could not do its part, so nothing is known about the layer."""
+
+
+def unknown(kind: str, name: object, valid: Iterable[str]) -> UsageError:
+    """The error for a name that isn't one of `valid`, with the nearest that is."""
+    names = list(valid)
+    nearest = difflib.get_close_matches(str(name), names, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    choices = f"Choose from: {', '.join(names)}." if names else "There are none."
+    return UsageError(f"unknown {kind} {name!r}.{hint} {choices}")

@@ -1,0 +1,110 @@
+"""Error statistics that can be combined across cases without keeping the arrays."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from notebook_harness.numerics.floats import epsilon, is_float, smallest_normal, wide
+
+
+@dataclass(frozen=True)
+class Moments:
+    count: int = 0
+    mean: float = 0.0
+    #: The standard deviation.
+    spread: float = 0.0
+    maximum: float = 0.0
+
+    @classmethod
+    def of(cls, errors: np.ndarray) -> Self:
+        if not errors.size:
+            return cls()
+        return cls(errors.size, float(errors.mean()), float(errors.std()), float(errors.max()))
+
+    def __add__(self, other: Self) -> Self:
+        if not (self.count and other.count):
+            return self if self.count else other
+        count = self.count + other.count
+        mine, theirs = self.count / count, other.count / count
+        between = (self.mean - other.mean) * math.sqrt(mine * theirs)
+        spread = math.hypot(self.spread * math.sqrt(mine), other.spread * math.sqrt(theirs), between)
+        return type(self)(count, self.mean * mine + other.mean * theirs, spread, max(self.maximum, other.maximum))
+
+
+@dataclass(frozen=True)
+class Element:
+    index: tuple[int, ...]
+    got: float
+    expected: float
+    allowed: float
+    error: float
+    #: Error over allowed error. Above 1 is a failure.
+    ratio: float
+
+
+@dataclass(frozen=True)
+class ErrorStats:
+    absolute: Moments = Moments()
+    #: Leaves out elements whose expected value is zero.
+    relative: Moments = Moments()
+    ulp: Moments = Moments()
+    #: The element that is furthest past, or nearest to, its allowed error.
+    worst: Element | None = None
+
+    @classmethod
+    def of(cls, got: np.ndarray, expected: np.ndarray, allowed: np.ndarray, dtype: DTypeLike) -> Self:
+        if not got.size:
+            return cls()
+        errors = absolute_error(got, expected)
+        ratios = error_ratio(errors, allowed)
+        at = tuple(int(i) for i in np.unravel_index(np.argmax(ratios), ratios.shape))
+        values = (got, expected, np.broadcast_to(allowed, ratios.shape), errors, ratios)
+        size = np.abs(wide(expected))
+        nonzero = (size > 0) & np.isfinite(size)
+        with np.errstate(all="ignore"):
+            return cls(
+                Moments.of(errors),
+                Moments.of(errors[nonzero] / size[nonzero]),
+                Moments.of(errors / ulp(size, dtype)),
+                Element(at, *(float(array[at]) for array in values)),
+            )
+
+    def __add__(self, other: Self) -> Self:
+        worst = max(filter(None, (self.worst, other.worst)), key=lambda element: element.ratio, default=None)
+        return type(self)(self.absolute + other.absolute, self.relative + other.relative, self.ulp + other.ulp, worst)
+
+
+def absolute_error(got: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """Zero where NaN meets NaN or an infinity its like, and infinite for any other non-finite value."""
+    with np.errstate(all="ignore"):
+        errors = np.abs(wide(got) - wide(expected))
+        if not (is_float(got.dtype) or is_float(expected.dtype)):  # float64 can't tell large integers apart
+            return np.where(got == expected, 0.0, np.maximum(errors, 1))
+        got, expected = wide(got), wide(expected)
+        matched = (got == expected) | (np.isnan(got) & np.isnan(expected))
+    return np.where(matched, 0.0, np.where(np.isnan(errors), np.inf, errors))
+
+
+def error_ratio(errors: np.ndarray, allowed: np.ndarray) -> np.ndarray:
+    """An infinite allowance marks an element that is left out."""
+    with np.errstate(all="ignore"):
+        return np.where((errors == 0) | np.isinf(allowed), 0.0, np.where(allowed > 0, errors / allowed, np.inf))
+
+
+def ulp(size: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+    """The spacing of `dtype` at each magnitude."""
+    if not is_float(dtype):
+        return np.ones_like(size)
+    _, exponent = np.frexp(np.maximum(np.where(np.isfinite(size), size, 1), smallest_normal(dtype)))
+    return np.ldexp(epsilon(dtype), exponent - 1)
+
+
+def sensitivity(expected: np.ndarray, allowed: np.ndarray) -> float | None:
+    """The smallest relative fault in the whole array that would be caught; None if it is all zeros."""
+    size = np.abs(wide(expected))
+    usable = (size > 0) & np.isfinite(size)
+    with np.errstate(over="ignore"):
+        return float(np.min(np.broadcast_to(allowed, size.shape)[usable] / size[usable])) if usable.any() else None
