@@ -1,0 +1,52 @@
+"""Is this neural-network layer or CUDA kernel right? Start with `validate`."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from notebook_harness import adapters as adapters
+from notebook_harness.core.function import Function
+from notebook_harness.core.graph import Graph
+from notebook_harness.core.inputs import Input
+from notebook_harness.core.layer import Gradients, Layer, Part
+from notebook_harness.core.result import Result, Status
+from notebook_harness.core.spec import Known, Spec
+from notebook_harness.cuda.faults import KernelError
+from notebook_harness.cuda.kernel import Kernel
+from notebook_harness.cuda.nvrtc import CompileError
+from notebook_harness.cuda.poison import empty
+from notebook_harness.errors import IncompleteError, UsageError
+from notebook_harness.notebook.output import NotebookOutput
+from notebook_harness.validation.report import Report
+from notebook_harness.validation.validate import validate
+
+if TYPE_CHECKING:
+    from notebook_harness import layers
+
+__all__ = [
+    "CompileError",
+    "Function",
+    "Gradients",
+    "Graph",
+    "IncompleteError",
+    "Input",
+    "Kernel",
+    "KernelError",
+    "Known",
+    "Layer",
+    "NotebookOutput",
+    "Part",
+    "Report",
+    "Result",
+    "Spec",
+    "Status",
+    "UsageError",
+    "empty",
+    "layers",
+    "validate",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "layers":  # loads SciPy
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

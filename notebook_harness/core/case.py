@@ -38,7 +38,9 @@ class Case:
     def parse(cls, text: str, seed: int) -> Self:
         found = _ID.fullmatch(text)
         if not found:
-            raise UsageError(f"{text!r} is not a case id. Copy one from a report; they look like batch=4,n=33,float32,normal")
+            raise UsageError(
+                f"{text!r} is not a case id. Copy one from a report; they look like batch=4,n=33,float32,normal"
+            )
         sizes = {name: int(size) for name, size in re.findall(r"(\w+)=(\d+)", found["sizes"])}
         return cls(sizes, found["dtype"], found["values"], bool(found["random"]), found["variant"] or "", seed)
 

@@ -71,7 +71,7 @@ def as_array(value: Any) -> np.ndarray:
     """A fresh copy of an array, a tensor on any device, a number or nested lists."""
     if hasattr(value, "detach"):
         dtype, tensor = as_dtype(value.dtype), value.detach().cpu()
-        return np.array(tensor.float() .numpy() if dtype.name == "bfloat16" else tensor.numpy(), dtype, order="C")
+        return np.array(tensor.float().numpy() if dtype.name == "bfloat16" else tensor.numpy(), dtype, order="C")
     array = np.asarray(value)
     return np.array(array, as_dtype(array.dtype), order="C")
 
@@ -88,7 +88,9 @@ def as_input(item: object) -> Input:
 def _checked_shape(shape: object) -> tuple[int | str, ...]:
     rule = 'a shape is a tuple of sizes and names, such as ("batch", 64)'
     if isinstance(shape, str | int):
-        raise UsageError(f"{shape!r} is not a shape: {rule}. For one input, write inputs=[(...)], and ({shape!r},) for one axis.")
+        raise UsageError(
+            f"{shape!r} is not a shape: {rule}. For one input, write inputs=[(...)], and ({shape!r},) for one axis."
+        )
     if not isinstance(shape, tuple | list):
         raise UsageError(f"an input must be a shape, an example array or an nh.Input; got {type(shape).__name__}")
     for item in shape:

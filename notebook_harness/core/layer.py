@@ -154,7 +154,7 @@ class Layer:
             return state[path].copy() if path in state else leaf
 
         for name, value in self._fields().items():
-            if any(path.partition(".")[0] == name for path in state):
+            if state and any(path in state for path, _ in _flattened(value, name)):
                 object.__setattr__(self, name, _mapped(value, name, restored))
         for name in {"rng", *self._generators()}:
             object.__setattr__(self, name, np.random.default_rng(seed))
@@ -224,7 +224,7 @@ class Layer:
         return {name: value for name, value in vars(self).items() if isinstance(value, np.random.Generator)}
 
     def _arrays(self, weights: bool) -> dict[str, np.ndarray]:
-        found = {}
+        found: dict[str, np.ndarray] = {}
         for path, leaf in self._leaves():
             if isinstance(leaf, Layer):
                 inner = leaf.named_weights() if weights else leaf.named_state()

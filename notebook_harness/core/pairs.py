@@ -37,7 +37,11 @@ def as_pair(given: Any, number: int, count: int, keywords: tuple[str, ...]) -> P
     elif isinstance(inputs, list) and count > 1:
         inputs = tuple(inputs)
     pair = Pair(
-        str(given.get("name", f"pair {number}")), _several(inputs), _several(outputs), given.get("rtol"), given.get("atol")
+        str(given.get("name", f"pair {number}")),
+        _several(inputs),
+        _several(outputs),
+        given.get("rtol"),
+        given.get("atol"),
     )
     if len(pair.inputs) != count:
         raise UsageError(f"pair {number} has {len(pair.inputs)} inputs, but the spec has {count}")

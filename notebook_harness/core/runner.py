@@ -36,12 +36,18 @@ class Runner:
     def prepare(self, point: Arrays) -> tuple[Layer, tuple[np.ndarray, ...], dict[str, np.ndarray]]:
         """The layer to call, and its positional and keyword arguments."""
         changed = {
-            own: point[name] for name, own in self._own_names.items() if point.get(name, self.weights[name]) is not self.weights[name]
+            own: point[name]
+            for name, own in self._own_names.items()
+            if point.get(name, self.weights[name]) is not self.weights[name]
         }
         layer = self.layer.with_arrays(changed) if changed else self.layer
         layer.reset(self._state, self.seed)
         inputs = tuple(point[name].copy() for name in self.spec.arguments)
-        return (layer, (), dict(zip(self.spec.keywords, inputs, strict=True))) if self.spec.keywords else (layer, inputs, {})
+        return (
+            (layer, (), dict(zip(self.spec.keywords, inputs, strict=True)))
+            if self.spec.keywords
+            else (layer, inputs, {})
+        )
 
     def forward(self, point: Arrays) -> dict[str, np.ndarray]:
         layer, inputs, keywords = self.prepare(point)
@@ -68,7 +74,9 @@ class Runner:
             )
         if strays := [name for name in gradients.weights if name not in self._own_names.values()]:
             weights = ", ".join(self._own_names.values()) or "none"
-            raise ContractError(f"backward returned a gradient for {strays[0]!r}, but the layer's weights are: {weights}")
+            raise ContractError(
+                f"backward returned a gradient for {strays[0]!r}, but the layer's weights are: {weights}"
+            )
         named = dict(zip(names, gradients.inputs, strict=False))
         named |= {weight_name(name): gradient for name, gradient in gradients.weights.items()}
         return {name: _array(g, f"the gradient of {name}") for name, g in named.items() if g is not None}
@@ -87,5 +95,9 @@ def _array(value: Any, what: str) -> np.ndarray:
     try:
         return as_array(value)
     except ValueError:
-        kind = type(value).__name__ if value is None or isinstance(value, Mapping) else getattr(value, "dtype", type(value).__name__)
+        kind = (
+            type(value).__name__
+            if value is None or isinstance(value, Mapping)
+            else getattr(value, "dtype", type(value).__name__)
+        )
         raise ContractError(f"{what} is {kind}, not an array of floats, integers or booleans") from None

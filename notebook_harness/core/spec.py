@@ -122,7 +122,9 @@ class Spec:
     def arguments(self) -> dict[str, Input]:
         """The inputs, by the names that messages use: "input 0", or "input 'mask'"."""
         if not isinstance(self.inputs, Mapping | list | tuple) or not self.inputs:
-            raise UsageError('inputs must be a list with an item per argument, such as [("batch", 64)], or a dictionary')
+            raise UsageError(
+                'inputs must be a list with an item per argument, such as [("batch", 64)], or a dictionary'
+            )
         items = self.inputs.items() if isinstance(self.inputs, Mapping) else enumerate(self.inputs)
         return {f"input {key!r}": as_input(item) for key, item in items}
 

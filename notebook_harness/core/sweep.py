@@ -34,7 +34,7 @@ def cases(spec: Spec) -> list[Case]:
     found = {
         case.id: replace(case, seed=spec.seed)
         for name in ("", *spec.variants)
-        for case in _variant_cases(spec.variant(name), name, spec.dtypes and spec.tested_dtypes)
+        for case in _variant_cases(spec.variant(name), name, spec.tested_dtypes if spec.dtypes else None)
     }
     return list(found.values())
 

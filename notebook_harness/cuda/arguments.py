@@ -90,8 +90,9 @@ def _fits(declared: str, given: str) -> bool:
 def _by_value(parameter: Parameter, value: object) -> bytes:
     dtype = np.dtype(parameter.dtype or np.uint8)
     if not parameter.dtype or dtype.itemsize != parameter.size:
-        packable = isinstance(value, bytes | np.ndarray | np.generic | ctypes.Structure)
-        content = (value.tobytes() if isinstance(value, np.ndarray | np.generic) else bytes(value)) if packable else b""  # type: ignore[call-overload]
+        content = bytes(value) if isinstance(value, bytes | ctypes.Structure) else b""
+        if isinstance(value, np.ndarray | np.generic):
+            content = value.tobytes()
         if len(content) != parameter.size:
             raise UsageError(f"must be {parameter.size} bytes: a NumPy record, a ctypes structure or bytes")
         return content

@@ -44,7 +44,9 @@ class Slope:
 
     def allowed(self, upstream: np.ndarray, gradient: np.ndarray) -> float:
         """How far upstream·slope may lie from gradient·direction, through the differences' own error."""
-        rounded_step = self.eps / step_size(self.eps) * norm(gradient * (np.abs(finite(self.x)) + np.abs(self.direction)))
+        rounded_step = (
+            self.eps / step_size(self.eps) * norm(gradient * (np.abs(finite(self.x)) + np.abs(self.direction)))
+        )
         one_sided = np.abs(upstream * self.error)[self.error > _ABOVE_ROUNDING * self.floor].sum()
         return float(_SAFETY * (norm(upstream * (self.error + self.floor)) + rounded_step) + one_sided)
 

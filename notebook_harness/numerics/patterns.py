@@ -9,7 +9,7 @@ _FACTOR_SPREAD = 1e-3
 
 def describe(got: np.ndarray, expected: np.ndarray, wrong: np.ndarray) -> str:
     """Completes "the output is …"."""
-    return f"{_how(wide(got)[wrong], wide(expected)[wrong])} {_where(wrong)}".strip()
+    return f"{_how(wide(got)[wrong], wide(expected)[wrong])} {where(wrong)}".strip()
 
 
 def _how(got: np.ndarray, expected: np.ndarray) -> str:
@@ -27,12 +27,12 @@ def _how(got: np.ndarray, expected: np.ndarray) -> str:
     return "wrong"
 
 
-def _where(wrong: np.ndarray) -> str:
+def where(wrong: np.ndarray) -> str:
     count = int(wrong.sum())
     if count == wrong.size:
         return "throughout" if count > 1 else ""
     for axis in sorted(range(wrong.ndim), key=lambda axis: axis != wrong.ndim - 1):
-        hit = wrong.any(axis=tuple(other for other in range(wrong.ndim) if other != axis))
+        hit = np.moveaxis(wrong, axis, 0).reshape(wrong.shape[axis], -1).sum(axis=1) > 0
         filled = count >= 0.5 * hit.mean() * wrong.size
         if filled and (span := _span(hit, _slice_name(axis, wrong.ndim))):
             return span

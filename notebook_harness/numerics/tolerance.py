@@ -68,12 +68,17 @@ def per_value(array: np.ndarray, draws: np.ndarray) -> np.ndarray:
     return np.asarray(draws.ravel()[which.reshape(array.shape)])
 
 
-def _nearby(function: Function, point: Arrays, at: Arrays) -> dict[str, np.ndarray]:
-    """Results at a nudged point. One that leaves the function's domain says nothing, so it counts as `at`."""
+def attempt(function: Function, point: Arrays) -> Arrays:
+    """No results at all, for a point that has left the function's domain."""
     try:
-        results = function(point)
+        return function(point)
     except Exception:
-        results = {}
+        return {}
+
+
+def _nearby(function: Function, point: Arrays, at: Arrays) -> dict[str, np.ndarray]:
+    """Results at a nudged point. One that is missing or has another shape says nothing, so it counts as `at`."""
+    results = attempt(function, point)
     usable = {name: value for name, value in results.items() if name in at and value.shape == at[name].shape}
     return {name: wide(usable.get(name, value)) for name, value in at.items()}
 

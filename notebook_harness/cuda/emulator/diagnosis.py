@@ -66,7 +66,7 @@ def _bad_access(site: Site, address: int, regions: dict[int, Buffer]) -> tuple[s
     local = number == C.LOCAL_ALLOCATION
     if offset % site.size and (local or 0 <= offset <= region.size - site.size):
         explanation = f"a {site.size}-byte access needs an address that is a multiple of {site.size}"
-        return "misaligned", f"misaligned {site.action} of {region.name}", f"{explanation}; this is byte {offset}"
+        return ("misaligned", f"misaligned {site.action} of {region.name}", f"{explanation}; this is byte {offset}")
     if 0 <= offset <= region.size - site.size:
         return "read-only", f"write to read-only {region.name}", f"at byte {offset}"
     unit = "element" if region.itemsize > 1 else "byte"

@@ -69,7 +69,8 @@ class KernelLowering:
         return next((place for place in chain if self.is_user_file(place[0])), chain[-1])
 
     def add_site(self, instruction: ptx.Instruction, action: str, size: int) -> int:
-        self.float_atomics |= action == "update" and "f" in instruction.type
+        # Compare-and-swap and exchange are how kernels build the float atomics that PTX lacks.
+        self.float_atomics |= action == "update" and bool("f" in instruction.type or instruction.pick("cas exch"))
         self.sites.append(Site(*self._locate(instruction), action, size))
         return len(self.sites) - 1
 

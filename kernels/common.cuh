@@ -1,0 +1,54 @@
+// What every kernel family shares. Kernels are templates over the storage type T.
+//
+// Batch invariance, bit for bit, comes from one rule: the order of a sample's sums never
+// depends on how many samples there are.
+#pragma once
+
+#ifdef WITH_FLOAT16
+#include <cuda_fp16.h>
+#endif
+#ifdef WITH_BFLOAT16
+#include <cuda_bf16.h>
+#endif
+
+using Index = long long;
+
+// Sums are kept in float, or in double for double.
+template <typename T> struct Widened { using type = float; };
+template <> struct Widened<double> { using type = double; };
+template <typename T> using Wide = typename Widened<T>::type;
+
+template <typename T> __device__ Wide<T> widen(T value) { return static_cast<Wide<T>>(value); }
+
+constexpr int WARP = 32;
+constexpr unsigned ALL_LANES = 0xffffffffu;
+
+__device__ inline Index global_thread() { return Index(blockIdx.x) * blockDim.x + threadIdx.x; }
+
+struct Sum {
+  template <typename V> __device__ V operator()(V a, V b) const { return a + b; }
+};
+struct Max {
+  template <typename V> __device__ V operator()(V a, V b) const { return a > b ? a : b; }
+};
+
+// Every lane gets the result.
+template <typename V, typename Combine> __device__ V warp_reduce(V value, Combine combine) {
+  for (int distance = WARP / 2; distance > 0; distance /= 2)
+    value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
+  return value;
+}
+
+// Every thread gets the result. The block must be one-dimensional, and whole warps.
+template <typename V, typename Combine> __device__ V block_reduce(V value, Combine combine) {
+  __shared__ V partial[WARP];
+  value = warp_reduce(value, combine);
+  int warps = blockDim.x / WARP;
+  if (warps == 1) return value;
+  __syncthreads();  // the last call's readers may not be done
+  if (threadIdx.x % WARP == 0) partial[threadIdx.x / WARP] = value;
+  __syncthreads();
+  value = partial[0];
+  for (int warp = 1; warp < warps; ++warp) value = combine(value, partial[warp]);
+  return value;
+}

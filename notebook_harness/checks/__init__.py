@@ -1,0 +1,39 @@
+"""The checks. This one list serves `validate`, the notebooks and the command line."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from notebook_harness.checks.batch import check_batch
+from notebook_harness.checks.differential import check_differential
+from notebook_harness.checks.gpu import check_gpu
+from notebook_harness.checks.pairs import check_pairs
+from notebook_harness.checks.reference import check_reference
+from notebook_harness.checks.serialization import check_serialization
+from notebook_harness.checks.trial import Trial
+from notebook_harness.core.result import Result
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    heading: str
+    run: Callable[[Trial], Result]
+
+    @property
+    def purpose(self) -> str:
+        """The first sentence of the function's docstring, which reports print."""
+        return " ".join((self.run.__doc__ or "").split("\n\n")[0].split())
+
+
+#: In running order. `gpu` follows the checks that launch kernels, since it reads their launches too.
+CHECKS = {
+    check.name: check
+    for check in (
+        Check("pairs", "Reference Input/Output Pairs", check_pairs),
+        Check("reference", "Reference Implementation", check_reference),
+        Check("batch", "Batch Execution", check_batch),
+        Check("serialization", "Serialization", check_serialization),
+        Check("differential", "Differential Validation", check_differential),
+        Check("gpu", "GPU/CUDA Behavior", check_gpu),
+    )
+}

@@ -1,0 +1,256 @@
+"""Collects what a check sees, case by case, and draws the conclusion."""
+
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from notebook_harness.checks.sample import Sample
+from notebook_harness.checks.trial import Trial
+from notebook_harness.core.case import Case
+from notebook_harness.core.result import Agreement, Comparison, ErrorMap, Finding, Result, Status, Table
+from notebook_harness.core.runner import ContractError
+from notebook_harness.cuda import session
+from notebook_harness.cuda.faults import KernelError
+from notebook_harness.cuda.nvrtc import CompileError
+from notebook_harness.errors import IncompleteError, UsageError
+from notebook_harness.numerics import patterns
+from notebook_harness.numerics.floats import identical
+from notebook_harness.numerics.statistics import ErrorStats, absolute_error, error_ratio, sensitivity
+
+_WORST_FIRST = (Status.CRASHED, Status.FAILED, Status.INCOMPLETE)
+_KINDS_SHOWN = 3
+_MAP_ROWS, _MAP_COLUMNS = 32, 64
+_LONGEST_EXCEPTION = 2000
+_PACKAGE = Path(__file__).parents[1]
+
+
+@dataclass(frozen=True)
+class Bound:
+    """The error allowed in one array. Both parts cost calls, so they are computed only when needed."""
+
+    allowed: Callable[[], np.ndarray]
+    jumps: Callable[[], np.ndarray] | None = None
+
+    def mapped(self, change: Callable[[np.ndarray], np.ndarray]) -> "Bound":
+        jumps = self.jumps
+        return Bound(lambda: change(self.allowed()), (lambda: change(jumps())) if jumps else None)
+
+
+EXACT = Bound(lambda: np.zeros(()))
+
+
+def bound_on(sample: Sample, name: str, sides: int = 1) -> Bound:
+    """For an output, or a gradient by its target's name. With two `sides`, both values carry rounding."""
+    if name in sample.point:
+        return Bound(lambda: sides * sample.gradient_allowed[name], lambda: sample.gradient_jumps[name])
+    return Bound(lambda: sides * sample.allowed[name], lambda: sample.jumps[name])
+
+
+def spoken(sample: Sample, name: str) -> str:
+    return f"the gradient of {name}" if name in sample.point else "the output" if name == "output" else name
+
+
+@dataclass
+class Evidence:
+    trial: Trial
+    check: str
+    findings: list[Finding] = field(default_factory=list)
+    comparisons: list[Comparison] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
+    agreements: list[Agreement] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    unverified: list[str] = field(default_factory=list)
+    _maps: list[tuple[tuple[float, ...], ErrorMap]] = field(default_factory=list)
+
+    @contextmanager
+    def watching(self, sample: Sample, may_refuse: bool = False) -> Iterator[None]:
+        """Turns whatever the layer raises into a finding, so that the next case still runs."""
+        try:
+            with session.using(case=sample.case.id):
+                yield
+        except KernelError as error:
+            for fault in error.faults:
+                self.add(sample, fault.headline, *fault.details, kind=f"{fault.kind} {fault.places}")
+        except ContractError as error:
+            self.add(sample, str(error))
+        except IncompleteError as error:
+            self.add(sample, str(error), status=Status.INCOMPLETE)
+        except (Exception, SystemExit) as error:
+            headline, *details = describe_exception(error)
+            if may_refuse:
+                self.notes.append(f"Refused {sample.case}: {headline}")
+            else:
+                self.add(sample, headline, *details, status=Status.CRASHED, kind=f"{type(error)} {details[-1:]}")
+
+    def add(
+        self,
+        sample: Sample | None,
+        headline: str,
+        *details: str,
+        status: Status = Status.FAILED,
+        kind: str = "",
+        arrays: dict[str, np.ndarray] | None = None,
+    ) -> None:
+        finding = Finding(status, headline, details, kind=kind or headline)
+        if sample:
+            finding = replace(finding, case=sample.case.id, size=sample.size, arrays={**sample.point, **(arrays or {})})
+        self.findings.append(finding)
+
+    def compare(
+        self,
+        sample: Sample,
+        subject: str,
+        got: np.ndarray,
+        expected: np.ndarray,
+        bound: Bound,
+        source: str,
+        headline: str = "{subject} is {pattern}",
+    ) -> bool:
+        """`source` completes "got 1, … 2", as in "the reference gives"."""
+        if got.shape != expected.shape:
+            self.add(sample, f"{subject} has shape {got.shape}, but {source} {expected.shape}", kind=f"{subject} shape")
+            return False
+        allowed, left_out = np.broadcast_to(bound.allowed(), got.shape), 0
+        errors = absolute_error(got, expected)
+        if bound.jumps and (error_ratio(errors, allowed) > 1).any():
+            excused = bound.jumps() & np.isfinite(errors)
+            allowed, left_out = np.where(excused, np.inf, allowed), int(excused.sum())
+        stats = ErrorStats.of(got, expected, allowed, got.dtype)
+        comparison = Comparison(sample.case.id, subject, stats, sensitivity(expected, allowed), left_out)
+        self.comparisons.append(comparison)
+        ratios = error_ratio(errors, allowed)
+        self.offer_map(sample, subject, ratios)
+        if stats.worst and not comparison.ok:
+            worst, pattern = stats.worst, patterns.describe(got, expected, ratios > 1)
+            values = f"got {worst.got:.9g}, {source} {worst.expected:.9g} (allowed error {worst.allowed:.2g})"
+            self.add(
+                sample,
+                headline.format(subject=subject, pattern=pattern),
+                f"at {list(worst.index)}: {values}",
+                kind=f"{subject} {headline}",
+                arrays={"got": got, "expected": expected, "allowed": allowed},
+            )
+        return comparison.ok
+
+    def compare_twins(
+        self,
+        sample: Sample,
+        subject: str,
+        got: np.ndarray,
+        expected: np.ndarray,
+        bound: Bound,
+        source: str,
+        headline: str,
+    ) -> bool:
+        """For two runs of the layer, which are mostly identical and then need no tolerance."""
+        return self.compare(
+            sample, subject, got, expected, EXACT if identical(got, expected) else bound, source, headline
+        )
+
+    def offer_map(self, sample: Sample, subject: str, ratios: np.ndarray) -> None:
+        """The report shows one map: of the smallest failure with a pattern to see, else of the nearest miss."""
+        worst, telling = float(ratios.max(initial=0)), ratios.size > 16 and min(ratios.shape[-2:]) > 1
+        rank = (worst > 1, telling, -ratios.size if worst > 1 else worst)
+        if worst and (not self._maps or rank > self._maps[0][0]):
+            self._maps[:] = [(rank, ErrorMap(f"{subject}, {sample.case}", ratios.shape, _pooled_cells(ratios)))]
+
+    def skip(self, reason: str) -> Result:
+        return self._failure() or self._result(Status.SKIPPED, reason)
+
+    def conclude(self, passed: str, zeros_count: bool = False) -> Result:
+        """A pass needs a comparison that could have failed. Zeros count only if something independent gave them."""
+        if failure := self._failure():
+            return failure
+        sharp = [c.sensitivity for c in self.comparisons if c.sensitivity is not None and not c.is_blind]
+        all_zero = zeros_count and self.comparisons and all(c.sensitivity is None for c in self.comparisons)
+        if not sharp and not all_zero:
+            return self._result(Status.INCOMPLETE, self._why_nothing_held())
+        if blind := sum(comparison.is_blind for comparison in self.comparisons):
+            self.notes.append(f"{blind} comparison(s) would have accepted all zeros, and don't count.")
+        typical = float(np.median(sharp)) if sharp else 0
+        return self._result(Status.PASSED, passed + f"; a relative fault of {typical:.0e} would show" * bool(typical))
+
+    def _why_nothing_held(self) -> str:
+        if self.comparisons or self.trial.samples or not self.trial.dropped:
+            return "nothing could be compared: the values were zero or not finite, or the tolerance would accept zeros"
+        advice = "Fix the reference, or narrow the inputs with nh.Input(low=, high=) or dims=."
+        return f"every case is outside the layer's domain: {self.trial.dropped[0].outside_domain}\n  {advice}"
+
+    def _failure(self) -> Result | None:
+        self.findings = [self._excused(finding) for finding in self.findings]
+        if open_ := [finding for finding in self.findings if not finding.known]:
+            status = next(status for status in _WORST_FIRST if any(finding.status == status for finding in open_))
+            return self._result(status, self._diagnosis(open_))
+        if self.findings:
+            return self._result(Status.XFAILED, f"known: {self.findings[0].known}\n{self._diagnosis(self.findings)}")
+        return None
+
+    def _excused(self, finding: Finding) -> Finding:
+        case = Case.parse(finding.case, self.trial.spec.seed) if finding.case else None
+        for known in self.trial.spec.known.get(self.check, ()):
+            if finding.status == Status.FAILED and known.covers(case, str(finding)):
+                return replace(finding, known=known.reason)
+        return finding
+
+    def _diagnosis(self, findings: list[Finding]) -> str:
+        kinds: dict[str, list[Finding]] = {}
+        for finding in sorted(findings, key=lambda f: (_WORST_FIRST.index(f.status), f.size)):
+            kinds.setdefault(finding.kind, []).append(finding)
+        paragraphs = [self._paragraph(same) for same in list(kinds.values())[:_KINDS_SHOWN]]
+        more = len(kinds) - len(paragraphs)
+        return "\n".join(paragraphs + [f"… and {more} more kind(s) of failure"] * bool(more))
+
+    def _paragraph(self, same: list[Finding]) -> str:
+        smallest, lines = same[0], [str(same[0])]
+        runnable = (
+            smallest.case if any(smallest.case == c.id for c in (*self.trial.cases, *self.trial.edge_cases)) else ""
+        )
+        if runnable:
+            count = len({finding.case for finding in same})
+            lines.append(f"smallest failing case: {Case.parse(runnable, 0)}" + f" ({count} cases fail)" * (count > 1))
+        return "\n  ".join([*lines, f"rerun: {self.trial.rerun(self.check, runnable)}"])
+
+    def _result(self, status: Status, message: str) -> Result:
+        if status == Status.PASSED and self.check in self.trial.spec.known:
+            self.notes.append("This check is listed in expect=, but it passed.")
+        return Result(
+            self.check,
+            status,
+            message,
+            findings=tuple(self.findings),
+            comparisons=tuple(self.comparisons),
+            tables=tuple(self.tables),
+            error_map=self._maps[0][1] if self._maps else None,
+            agreements=tuple(self.agreements),
+            notes=tuple(dict.fromkeys(self.notes)),
+            unverified=tuple(dict.fromkeys(self.unverified)),
+        )
+
+    def cases_compared(self) -> str:
+        return counted(len({c.case for c in self.comparisons if not c.is_blind}), "case")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" + ("" if count == 1 else "es" if noun.endswith("ch") else "s")
+
+
+def describe_exception(error: BaseException) -> list[str]:
+    """The exception's lines, then the deepest place in the user's own code that it passed through."""
+    text = str(error) if isinstance(error, UsageError | CompileError) else f"{type(error).__name__}: {error}"
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [f for f in frames if not Path(f.filename).is_relative_to(_PACKAGE) and "contextlib" not in f.filename]
+    places = [f for f in theirs if "site-packages" not in f.filename] or theirs or frames
+    lines = text[:_LONGEST_EXCEPTION].splitlines() or [type(error).__name__]
+    return lines + [f"{Path(f.filename).name}:{f.lineno}  {f.line}" for f in places[-1:]]
+
+
+def _pooled_cells(ratios: np.ndarray) -> tuple[tuple[float, ...], ...]:
+    cells = ratios.reshape(-1, ratios.shape[-1] if ratios.ndim else 1)
+    for axis, most in enumerate((_MAP_ROWS, _MAP_COLUMNS)):
+        starts = np.linspace(0, cells.shape[axis], min(most, cells.shape[axis]), endpoint=False).astype(int)
+        cells = np.maximum.reduceat(cells, starts, axis)
+    return tuple(tuple(float(f"{cell:.3g}") for cell in row) for row in cells)

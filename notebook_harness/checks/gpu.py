@@ -1,0 +1,118 @@
+"""The `gpu` check."""
+
+import math
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from notebook_harness.checks.evidence import EXACT, Evidence, bound_on, counted, spoken
+from notebook_harness.checks.sample import Sample
+from notebook_harness.checks.trial import Trial
+from notebook_harness.core.result import Result, Status, Table
+from notebook_harness.cuda import poison, session
+from notebook_harness.numerics import patterns
+from notebook_harness.numerics.floats import identical
+from notebook_harness.numerics.tolerance import Arrays
+
+
+def check_gpu(trial: Trial) -> Result:
+    """No launch has a memory or synchronisation fault, every output element is written, results don't
+    depend on the order in which threads run, and every device at hand agrees."""
+    evidence = Evidence(trial, "gpu")
+    for sample in trial.samples:
+        with evidence.watching(sample):
+            _examine(sample, evidence)
+    if not trial.launches:
+        evidence.findings.clear()  # the other checks report a crash that has nothing to do with a kernel
+        evidence.unverified.append("kernels: none launched through nh.Kernel")
+        return evidence.skip("no kernel was launched through nh.Kernel")
+    edges = [trial.sample(case) for case in trial.edge_cases]
+    for sample in edges:
+        with evidence.watching(sample, may_refuse=True):
+            _all_written(sample, _run(sample), evidence)
+    _read_the_log({sample.case.id: sample for sample in (*trial.samples, *edges)}, evidence)
+    ran = [launch for launch in trial.launches if launch.ran]
+    on_gpu = any(launch.device == "cuda" for launch in ran)
+    evidence.unverified += ["never ran on a GPU"] * (not on_gpu)
+    devices = "the GPU and the emulator, which agree" if on_gpu else "the emulator"
+    orders = f"the same results in {len(session.ORDERS)} thread orders"
+    return evidence.conclude(f"no fault in {counted(len(ran), 'launch')} on {devices}; {orders}", zeros_count=True)
+
+
+def _run(sample: Sample, **settings: Any) -> dict[str, np.ndarray]:
+    """Outputs and gradients, computed afresh."""
+    with session.using(seed=sample.case.seed, **settings):
+        outputs = sample.subject.forward(sample.point)
+        if not sample.targets:
+            return outputs
+        gradients = sample.subject.gradients(sample.point, sample.upstream)
+    return outputs | {name: gradients[name] for name in sample.targets if name in gradients}
+
+
+def _examine(sample: Sample, evidence: Evidence) -> None:
+    log, before = evidence.trial.launches, len(evidence.trial.launches)
+    first = _run(sample)
+    if len(log) == before or not _all_written(sample, first, evidence) or any(r.unchecked for r in log[before:]):
+        return
+    atomics = any(launch.float_atomics for launch in log[before:])
+    if log[-1].device == "cuda":
+        on_gpu, first = first, _run(sample, device="emulator")
+        _agree(sample, on_gpu, first, evidence, False, "the emulator gives", "on the GPU, {subject} is {pattern}")
+    for order in session.ORDERS[1:]:
+        other = _run(sample, device="emulator", order=order)
+        headline = "{subject} depends on the order in which threads run: look for a missing barrier or atomic"
+        if not all(identical(other[name], first[name]) for name in first) and not atomics:
+            again = _run(sample, device="emulator")
+            if not all(identical(again[name], first[name]) for name in first):
+                headline = "{subject} changes from one call to the next, even with threads in the same order"
+        if not _agree(sample, other, first, evidence, not atomics, f"with threads {order}; in forward order", headline):
+            return
+
+
+def _agree(
+    sample: Sample, got: Arrays, expected: Arrays, evidence: Evidence, exact: bool, source: str, headline: str
+) -> bool:
+    # Element by element, a gradient has a known tolerance on standard-normal values only.
+    names = [name for name in expected if exact or name in sample.outputs or sample.case.values == "normal"]
+    bounds = {name: EXACT if exact else bound_on(sample, name, 2) for name in names}
+    return all(
+        evidence.compare_twins(sample, spoken(sample, name), got[name], expected[name], bound, source, headline)
+        for name, bound in bounds.items()
+    )
+
+
+def _all_written(sample: Sample, results: Arrays, evidence: Evidence) -> bool:
+    """A right answer might equal one poison pattern by chance, but never both."""
+    suspects = {name: mask for name, result in results.items() if (mask := poison.is_poison(result)).any()}
+    second, clean = _run(sample, poison=1) if suspects else {}, True
+    for name, mask in suspects.items():
+        if (unwritten := mask & poison.is_poison(second[name], 1)).any():
+            clean, subject = False, spoken(sample, name)
+            detail = f"first at {np.argwhere(unwritten)[0].tolist()}: it still holds what nh.empty filled it with"
+            headline = f"{subject} is never written {patterns.where(unwritten)}".strip()
+            evidence.add(sample, headline, detail, kind=f"{subject} unwritten", arrays={"got": results[name]})
+    return clean
+
+
+def _read_the_log(samples: dict[str, Sample], evidence: Evidence) -> None:
+    """A fault counts whichever check met it, even if the layer caught the error."""
+    launches, seen = evidence.trial.launches, {(finding.case, finding.kind) for finding in evidence.findings}
+    for launch in launches:
+        sample = samples.get(launch.case)
+        for fault in launch.faults:
+            if (key := (launch.case, f"{fault.kind} {fault.places}")) not in seen:
+                seen.add(key)
+                evidence.add(sample, fault.headline, *fault.details, kind=key[1])
+        if launch.unchecked and (launch.case, launch.unchecked) not in seen:
+            seen.add((launch.case, launch.unchecked))
+            evidence.add(sample, launch.unchecked, status=Status.INCOMPLETE)
+    rows = []
+    for (kernel, device), count in Counter((launch.kernel, launch.device) for launch in launches).items():
+        mine = [launch for launch in launches if (launch.kernel, launch.device) == (kernel, device)]
+        biggest = max(mine, key=lambda launch: math.prod(launch.grid + launch.block))
+        faulty = sum(bool(launch.faults) for launch in mine)
+        rows.append((kernel, device, str(count), str(faulty), f"grid {biggest.grid}, block {biggest.block}"))
+    evidence.tables.append(
+        Table("Kernels", ("kernel", "device", "launches", "with a fault", "largest launch"), tuple(rows))
+    )

@@ -1,0 +1,222 @@
+"""A case made concrete: its arrays, the layer's answers, the expected ones and the error allowed."""
+
+import math
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from notebook_harness.checks.oracle import Oracle
+from notebook_harness.core import values
+from notebook_harness.core.case import Case
+from notebook_harness.core.inputs import BATCH
+from notebook_harness.core.runner import Runner, weight_name
+from notebook_harness.core.spec import Spec
+from notebook_harness.numerics import floats, tolerance
+from notebook_harness.numerics.differences import random_signed
+from notebook_harness.numerics.floats import as_type, is_float, rms, wide
+from notebook_harness.numerics.tolerance import Arithmetic, Arrays, Function
+
+#: An output's typical size is taken over at least this many elements, in at most so many draws.
+_TYPICAL_ELEMENTS, _TYPICAL_DRAWS = 32, 8
+#: In the layer's own dtype, a nudge of one epsilon would often be rounded away.
+_OWN_DTYPE_STEP = 4
+
+
+class Sample:
+    """Everything is computed when first asked for, and then shared by the checks. Don't write to its arrays."""
+
+    def __init__(self, spec: Spec, case: Case, oracle: Oracle | None, inputs: Arrays | None = None) -> None:
+        self.spec, self.case, self.oracle = spec, case, oracle
+        self.inputs = dict(values.draw_inputs(spec, case) if inputs is None else inputs)
+        self.subject = Runner(values.layer_for(spec, case), spec, case.seed)
+        self.point = {**self.inputs, **self.subject.weights}
+
+    @property
+    def size(self) -> int:
+        return sum(array.size for array in self.inputs.values())
+
+    @cached_property
+    def outputs(self) -> dict[str, np.ndarray]:
+        return self.subject.forward(self.point)
+
+    @cached_property
+    def _consulted(self) -> tuple[Runner, dict[str, np.ndarray]] | BaseException | None:
+        if self.oracle is None:
+            return None
+        try:
+            runner = self.oracle.runner(self.subject.layer, self.case.seed)
+            return runner, runner.forward(self._widened(self.inputs))
+        except (Exception, SystemExit) as error:
+            return error
+
+    @property
+    def expected(self) -> dict[str, np.ndarray] | None:
+        """The float64 form's outputs, if there is one and it ran."""
+        return self._consulted[1] if isinstance(self._consulted, tuple) else None
+
+    @cached_property
+    def outside_domain(self) -> str:
+        """Why this case says nothing about the layer; empty if it does."""
+        if isinstance(self._consulted, BaseException) and self.oracle and self.oracle.defines_domain:
+            return f"the reference raised {type(self._consulted).__name__}: {self._consulted}".partition("\n")[0]
+        as_given = self.case.values == "example" or not all(np.isfinite(wide(x)).all() for x in self.inputs.values())
+        for output in filter(lambda output: is_float(output.dtype), (self.expected or {}).values()):
+            if np.abs(floats.finite(output)).max(initial=0) > floats.largest(self.case.dtype):
+                return f"the right answer overflows {self.case.dtype}"
+            # An infinity may be meant, as in a causal mask. From extreme values it is an overflow.
+            invalid = np.isnan(wide(output)) if self.case.values == "normal" else ~np.isfinite(wide(output))
+            if not as_given and invalid.any():
+                return "the reference is not finite"
+        return ""
+
+    # The ruler is what tolerances and finite differences are measured on: the float64 form if
+    # there is one, else the layer itself.
+
+    @property
+    def ruler(self) -> Runner:
+        return self._consulted[0] if isinstance(self._consulted, tuple) else self.subject
+
+    @property
+    def ruler_eps(self) -> float:
+        return self.oracle.eps if self.oracle and self.expected is not None else self.arithmetic.eps
+
+    @cached_property
+    def ruler_point(self) -> dict[str, np.ndarray]:
+        return self.point if self.expected is None else {**self._widened(self.inputs), **self.ruler.weights}
+
+    @property
+    def ruler_outputs(self) -> dict[str, np.ndarray]:
+        return self.outputs if self.expected is None else self.expected
+
+    def _widened(self, arrays: Arrays) -> dict[str, np.ndarray]:
+        return {name: as_type(array, np.float64) for name, array in arrays.items()}
+
+    @cached_property
+    def arithmetic(self) -> Arithmetic:
+        eps = max(floats.epsilon(self.case.dtype), floats.PRECISIONS.get(self.spec.precision or "", 0))
+        eps = max(eps, self.oracle.eps if self.oracle else 0)
+        return Arithmetic(eps, floats.smallest_normal(self.case.dtype), self.spec.tolerance)
+
+    @cached_property
+    def batch_axes(self) -> dict[str, tuple[int, ...]]:
+        """By input: the axes named "batch", or else a guess at axis 0."""
+        shapes = {name: argument.shape for name, argument in self.spec.arguments.items()}
+        if BATCH in self.spec.size_names:
+            found = {name: tuple(i for i, item in enumerate(shape) if item == BATCH) for name, shape in shapes.items()}
+            return {name: axes for name, axes in found.items() if axes}
+        first = next(iter(shapes.values()))[:1]
+        return {name: (0,) for name, shape in shapes.items() if self.spec.batched and first and shape[:1] == first}
+
+    @property
+    def batch_size(self) -> int | None:
+        return next((self.inputs[name].shape[axes[0]] for name, axes in self.batch_axes.items()), None)
+
+    def terms(self, result: np.ndarray, sources: Arrays) -> int:
+        """A bound on the length of the longest sum that makes `result` out of `sources`."""
+        per_sample = self.batch_size is not None and self.batch_size in result.shape
+        counts = [1]
+        for name, array in sources.items():
+            has_rows = name not in self.inputs or name in self.batch_axes or array.ndim > 1
+            rows = (self.batch_size if name in self.batch_axes else next(iter(array.shape), 1)) or 1
+            counts += [*array.shape, array.size // rows if per_sample and has_rows else array.size]
+        return max(counts)
+
+    @cached_property
+    def typical(self) -> dict[str, float]:
+        """Each output's size on standard-normal inputs."""
+        here, normal = self.ruler_outputs, replace(self.case, values="normal")
+        smallest = min(output.size for output in here.values()) or _TYPICAL_ELEMENTS
+        draws = [here] if self.case.values == "normal" else []
+        for number in range(len(draws), min(math.ceil(_TYPICAL_ELEMENTS / smallest), _TYPICAL_DRAWS)):
+            inputs = values.draw_inputs(self.spec, normal, f"typical {number}")
+            point = inputs if self.expected is None else self._widened(inputs)
+            draws.append({**here, **tolerance.attempt(self.ruler.forward, point)})
+        return {name: rms([rms(draw[name]) for draw in draws]) for name in here}
+
+    @cached_property
+    def input_scale(self) -> float:
+        return max((rms(array) for array in self.inputs.values() if is_float(array.dtype)), default=1.0)
+
+    @cached_property
+    def allowed(self) -> dict[str, np.ndarray]:
+        """The error that each output may have."""
+        floors = {name: size * min(1.0, self.input_scale) for name, size in self.typical.items()}
+        exact = self.expected is not None
+        return self._allowed(self.ruler.forward, self.ruler_point, self.ruler_outputs, floors, self.point, exact)
+
+    def _allowed(
+        self, function: Function, point: Arrays, results: Arrays, floors: dict[str, float], sources: Arrays, exact: bool
+    ) -> dict[str, np.ndarray]:
+        step = self.arithmetic.eps * (1 if exact and self.ruler_eps < self.arithmetic.eps else _OWN_DTYPE_STEP)
+        response = tolerance.conditioning(function, point, results, step, self.case.rng("conditioning"))
+        allowed = {}
+        for name, result in results.items():
+            relative = self.arithmetic.relative_error(self.terms(result, sources), self.case.values == "ties")
+            bound = tolerance.allowed_error(result, response[name], floors[name], relative, self.arithmetic.tiny)
+            allowed[name] = bound if is_float(result.dtype) else np.zeros(result.shape)
+        return allowed
+
+    @cached_property
+    def jumps(self) -> dict[str, np.ndarray]:
+        """Output elements that rounding alone could flip."""
+        arguments = (self.ruler.forward, self.ruler_point, self.ruler_outputs, self.arithmetic.eps)
+        return tolerance.near_jumps(*arguments, self.case.rng("jumps"), keep_ties=True)
+
+    @cached_property
+    def targets(self) -> list[str]:
+        """The inputs and weights that should get a gradient."""
+        layer = self.subject.layer
+        if not layer.has_backward() or not any(is_float(output.dtype) for output in self.outputs.values()):
+            return []
+        wanted = [name for name, argument in self.spec.arguments.items() if argument.grad]
+        wanted += [weight_name(name) for name in layer.named_weights() if name not in layer.frozen_weights()]
+        return [name for name in wanted if is_float(self.point[name].dtype) and self.point[name].size]
+
+    def draw_upstream(self, purpose: str) -> dict[str, np.ndarray]:
+        rng = self.case.rng(purpose)
+        return {name: random_signed(y.shape, rng) for name, y in self.outputs.items() if is_float(y.dtype)}
+
+    @cached_property
+    def upstream(self) -> dict[str, np.ndarray]:
+        return self.draw_upstream("upstream")
+
+    @cached_property
+    def gradients(self) -> dict[str, np.ndarray]:
+        """The layer's gradients under `upstream`, for those targets that it gives one."""
+        found = self.subject.gradients(self.point, self.upstream) if self.targets else {}
+        return {name: found[name] for name in self.targets if name in found}
+
+    @cached_property
+    def _gradient_ruler(self) -> tuple[Function, Arrays, dict[str, np.ndarray], bool]:
+        """Gradients as a function of the point and the upstream gradient, in float64 where that exists."""
+        for runner, point in ((self.ruler, self.ruler_point), (self.subject, self.point)):
+
+            def function(arrays: Arrays, runner: Runner = runner) -> Arrays:
+                return runner.gradients(arrays, arrays)
+
+            start = {**point, **self.upstream}
+            usable = runner is not self.subject and runner.layer.has_backward()
+            found = tolerance.attempt(function, start) if usable else {}
+            if usable and all(name in found and found[name].shape == g.shape for name, g in self.gradients.items()):
+                return function, start, {name: found[name] for name in self.gradients}, True
+        return function, start, self.gradients, False
+
+    @property
+    def expected_gradients(self) -> dict[str, np.ndarray] | None:
+        """From the float64 form's own backward, if it has one. Nothing here has verified it."""
+        _, _, results, exact = self._gradient_ruler
+        return results if exact else None
+
+    @cached_property
+    def gradient_allowed(self) -> dict[str, np.ndarray]:
+        """The error that each element of `gradients` may have. It holds on standard-normal values only."""
+        function, point, results, exact = self._gradient_ruler
+        # A gradient that cancels to nothing still carries the rounding of the terms that cancelled.
+        floors = {name: max(rms(g), min(1.0, max(self.typical.values()))) for name, g in results.items()}
+        return self._allowed(function, point, results, floors, {**self.point, **self.upstream}, exact)
+
+    @cached_property
+    def gradient_jumps(self) -> dict[str, np.ndarray]:
+        function, point, results, _ = self._gradient_ruler
+        return tolerance.near_jumps(function, point, results, self.arithmetic.eps, self.case.rng("kinks"), False)

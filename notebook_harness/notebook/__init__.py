@@ -1,0 +1,1 @@
+"""Views of results: notebooks, HTML and figures."""

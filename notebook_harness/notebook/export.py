@@ -1,0 +1,76 @@
+"""Notebooks to and from text, and to HTML that loads nothing from the network."""
+
+import html
+import string
+from collections.abc import Iterable
+from typing import Any
+
+import nbformat
+from nbformat import NotebookNode, v4
+
+from notebook_harness.core.summary import Summary
+from notebook_harness.errors import UsageError
+from notebook_harness.files import shipped
+
+#: Cell tags: the page shows only the outputs of the first kind, and nothing of the second.
+OUTPUT_ONLY, NOTEBOOK_ONLY = "output-only", "notebook-only"
+_KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
+
+
+def assemble(entries: Iterable[tuple[str, str, list[dict[str, Any]]]]) -> NotebookNode:
+    """From (Markdown, source, outputs) triples. Outputs with no source share a cell with those before."""
+    cells: list[NotebookNode] = []
+    for markdown, source, outputs in entries:
+        nodes = [nbformat.from_dict(output) for output in outputs]
+        if not outputs:
+            cells.append(v4.new_markdown_cell(markdown))
+        elif source:
+            cells.append(v4.new_code_cell(source, outputs=nodes))
+        elif cells and OUTPUT_ONLY in cells[-1].metadata.get("tags", ()):
+            cells[-1].outputs += nodes
+        else:
+            hidden = {"tags": [OUTPUT_ONLY], "jupyter": {"source_hidden": True}}
+            cells.append(v4.new_code_cell("", outputs=nodes, metadata=hidden))
+    return v4.new_notebook(cells=cells, metadata={"kernelspec": _KERNEL, "language_info": {"name": "python"}})
+
+
+def to_text(notebook: NotebookNode) -> str:
+    return str(nbformat.writes(notebook))
+
+
+def read_notebook(text: str) -> NotebookNode:
+    try:
+        return nbformat.reads(text, as_version=4)
+    except (ValueError, AttributeError, nbformat.ValidationError) as error:
+        raise UsageError(f"this is not a notebook ({str(error)[:200]})") from None
+
+
+def stored_summary(notebook: NotebookNode) -> Summary | None:
+    """The last results that the notebook's outputs carry, in any version of the MIME type."""
+    bundles = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ())]
+    records = [
+        v for data in bundles for kind, v in data.items() if kind.startswith("application/vnd.notebook-harness.report.")
+    ]
+    return Summary.from_json(records[-1]) if records else None
+
+
+def to_html(notebook: NotebookNode, title: str) -> str:
+    from nbconvert.exporters.html import HTMLExporter
+    from pygments.formatters.html import HtmlFormatter
+    from traitlets.config import Config
+
+    removal = {
+        "enabled": True,
+        "remove_input_tags": {OUTPUT_ONLY},
+        "remove_cell_tags": {NOTEBOOK_ONLY, "injected-parameters"},
+    }
+    exporter = HTMLExporter(
+        Config({"TagRemovePreprocessor": removal}),
+        template_name="basic",
+        exclude_input_prompt=True,
+        exclude_output_prompt=True,
+        exclude_anchor_links=True,
+    )
+    body, _ = exporter.from_notebook_node(notebook)
+    page = string.Template((shipped("templates") / "page.html").read_text(encoding="utf-8"))
+    return page.substitute(title=html.escape(title), body=body, code_style=HtmlFormatter().get_style_defs(".highlight"))

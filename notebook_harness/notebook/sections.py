@@ -1,0 +1,195 @@
+"""A layer's report: the verdict, then a section per check, failures first."""
+
+from collections.abc import Mapping, Sequence
+from urllib.parse import quote
+
+from notebook_harness.checks import CHECKS
+from notebook_harness.core.result import Comparison, Result, Status
+from notebook_harness.core.summary import MIME_TYPE, Summary
+from notebook_harness.notebook import markup
+from notebook_harness.notebook.markup import Html, join, tag
+from notebook_harness.notebook.output import NotebookOutput
+from notebook_harness.numerics.statistics import ErrorStats
+
+_GREEN, _RED, _AMBER, _GREY = "#2e7d32", "#c62828", "#b26a00", "#757575"
+_COLOURS = {Status.PASSED: _GREEN, Status.SKIPPED: _GREY, Status.XFAILED: _AMBER, Status.INCOMPLETE: _AMBER}
+_CASES_SHOWN = 6
+_CASE_COLUMNS = ("#", "case", "verdict", "worst array", "error", "allowed", "error ÷ allowed", "would catch")
+
+
+def badge(status: Status) -> Html:
+    return tag("b", status, style=f"color: {_COLOURS.get(status, _RED)}")
+
+
+def _banner(text: str, ok: bool) -> Html:
+    colour = _GREEN if ok else _RED
+    return tag(
+        "p",
+        tag("b", text),
+        style=f"color: {colour}; font-size: 1.25em; border-left: 6px solid {colour}; padding: 6px 12px",
+    )
+
+
+def _failures_first(summary: Summary) -> list[Result]:
+    return sorted(summary.results, key=lambda result: (not result.status.is_failure, result.status == Status.SKIPPED))
+
+
+def _heading(result: Result) -> str:
+    return CHECKS[result.check].heading if result.check in CHECKS else result.check
+
+
+def _overview(summary: Summary, linked: bool) -> Html:
+    rows = [
+        (
+            markup.link(f"#{result.check}", _heading(result)) if linked else result.check,
+            badge(result.status),
+            result.headline,
+        )
+        for result in _failures_first(summary)
+    ]
+    unverified = [tag("p", tag("b", "Unverified")), markup.bullets(summary.unverified)] if summary.unverified else []
+    return join([_banner(summary.verdict, summary.ok), markup.table(("check", "status", "finding"), rows), *unverified])
+
+
+def brief_html(summary: Summary) -> Html:
+    """What a `Report` shows of itself: the verdict, then each failure with its evidence."""
+    parts = [_overview(summary, linked=False), tag("p", f"Kernels ran on: {summary.device}") if summary.device else ""]
+    for result in summary.failures:
+        parts += [tag("p", tag("b", _heading(result)), ": ", badge(result.status)), markup.preformatted(result.message)]
+        if result.comparisons:
+            parts.append(markup.folded("Cases", _case_table(_worst_by_case(result.comparisons))))
+    return join(parts)
+
+
+def write_report(log: NotebookOutput, summary: Summary, rerunnable: bool = True) -> None:
+    log.contents = False  # the overview links to each section
+    log.h1(summary.name)
+    log.bundle({"text/html": _overview(summary, linked=True), "text/plain": summary.verdict})
+    if summary.description:
+        log.out(summary.description)
+    versions = ", ".join(f"{name} {version}" for name, version in summary.versions.items())
+    log.table([("device", summary.device or "CPU; no kernel ran"), ("seed", summary.seed), ("versions", versions)])
+    if not rerunnable:
+        log.p("This notebook shows stored results, and can't be rerun. Those of notebook-harness report can.")
+    for result in _failures_first(summary):
+        _write_section(log, result)
+    # Last, so that a notebook that was cut short is never taken for a finished one.
+    log.bundle(
+        {
+            MIME_TYPE: summary.to_json(),
+            "text/html": tag("p", tag("small", summary.verdict)),
+            "text/plain": summary.verdict,
+        }
+    )
+
+
+def _write_section(log: NotebookOutput, result: Result) -> None:
+    log.h2(_heading(result), anchor=result.check)
+    if result.check in CHECKS:
+        log.p(CHECKS[result.check].purpose)
+    detailed = "\n" in result.message
+    status = tag("p", badge(result.status), "" if detailed else f": {result.message}")
+    log.bundle(
+        {
+            "text/html": join([status, markup.preformatted(result.message) if detailed else ""]),
+            "text/plain": str(result),
+        }
+    )
+    if result.notes:
+        log.bundle({"text/html": markup.bullets(result.notes), "text/plain": "\n".join(result.notes)})
+    _write_figures(log, result)
+    for table in result.tables:
+        log.table(table.rows, table.columns, table.title)
+    if result.comparisons:
+        _write_cases(log, result)
+
+
+def _write_figures(log: NotebookOutput, result: Result) -> None:
+    cases = _worst_by_case(result.comparisons)
+    inexact = any(comparison.ratio for _, comparison in cases)
+    if not (inexact or result.agreements):
+        return
+    from notebook_harness.notebook import figures
+
+    if inexact:
+        caption = "Each case's worst element. The numbers are those of the table below."
+        log.figure(figures.error_by_case({number: comparison.ratio for number, comparison in cases}), caption)
+    if result.agreements:
+        log.figure(
+            figures.agreement(result.agreements), "Single elements of each gradient. Right ones lie on the dashed line."
+        )
+    if result.error_map and (result.status != Status.PASSED or result.check == "reference"):
+        log.figure(
+            figures.error_map(result.error_map),
+            f"Where the errors lie in {result.error_map.title}. Red is past the allowed error.",
+        )
+
+
+def _worst_by_case(comparisons: Sequence[Comparison]) -> list[tuple[int, Comparison]]:
+    """Numbered in the order of the sweep, and sorted with the worst first."""
+    worst: dict[str, Comparison] = {}
+    for comparison in comparisons:
+        if comparison.case not in worst or comparison.ratio > worst[comparison.case].ratio:
+            worst[comparison.case] = comparison
+    return sorted(enumerate(worst.values(), 1), key=lambda numbered: -numbered[1].ratio)
+
+
+def _case_table(cases: Sequence[tuple[int, Comparison]], caption: str = "") -> Html:
+    rows = []
+    for number, comparison in cases:
+        worst, sensitivity = comparison.stats.worst, comparison.sensitivity
+        verdict = (
+            "too weak"
+            if comparison.ok and comparison.is_blind
+            else badge(Status.PASSED if comparison.ok else Status.FAILED)
+        )
+        caught = "–" if sensitivity is None else f"{sensitivity:.0e}" if sensitivity else "any change"
+        figures = (f"{value:.2g}" for value in (worst.error, worst.allowed, worst.ratio)) if worst else "–––"
+        rows.append((number, comparison.case.replace(",", " "), verdict, comparison.subject, *figures, caught))
+    return markup.table(_CASE_COLUMNS, rows, caption)
+
+
+def _write_cases(log: NotebookOutput, result: Result) -> None:
+    cases = _worst_by_case(result.comparisons)
+    if not any(comparison.ratio for _, comparison in cases):
+        page = markup.folded(f"All {len(cases)} cases, which agree exactly", _case_table(cases))
+    else:
+        rest = cases[_CASES_SHOWN:]
+        more = markup.folded(f"{len(rest)} more cases", _case_table(rest)) if rest else ""
+        page = join([_case_table(cases[:_CASES_SHOWN], "Cases, the worst first"), more, _statistics(result.stats)])
+    log.bundle({"text/html": page, "text/plain": f"{len(cases)} cases"})
+
+
+def _statistics(stats: ErrorStats) -> Html:
+    measures = {"absolute": stats.absolute, "relative": stats.relative, "ulp": stats.ulp}
+    rows = [
+        (name, f"{m.count:,}", f"{m.mean:.2g}", f"{m.spread:.2g}", f"{m.maximum:.2g}") for name, m in measures.items()
+    ]
+    return markup.folded(
+        "Error statistics over all cases", markup.table(("error", "count", "mean", "spread", "maximum"), rows)
+    )
+
+
+def write_index(log: NotebookOutput, summaries: Mapping[str, Summary]) -> None:
+    """A table of layers by checks. `summaries` is keyed by the stem of each report's files."""
+    good = sum(summary.ok for summary in summaries.values())
+    checks = list(dict.fromkeys(result.check for summary in summaries.values() for result in summary.results))
+    rows, problems = [], []
+    for stem, summary in sorted(summaries.items(), key=lambda item: item[1].ok):
+        page, by_check = f"{quote(stem)}.html", {result.check: result for result in summary.results}
+        cells = [markup.link(f"{page}#{c}", badge(by_check[c].status)) if c in by_check else "not run" for c in checks]
+        verdict = tag("b", "ok" if summary.ok else "NOT OK", style=f"color: {_GREEN if summary.ok else _RED}")
+        files = join((markup.link(f"{quote(stem)}.{suffix}", suffix) for suffix in ("ipynb", "json")), " · ")
+        rows.append((markup.link(page, summary.name), verdict, *cells, files))
+        problems += [
+            join([markup.link(f"{page}#{r.check}", f"{summary.name}, {r.check}"), f": {r.headline}"])
+            for r in summary.failures
+        ]
+    verdict_text = f"{good} of {len(summaries)} layers are ok"
+    log.h1("Layer reports")
+    log.bundle({"text/html": _banner(verdict_text, good == len(summaries)), "text/plain": verdict_text})
+    log.table(rows, ("layer", "verdict", *checks, "files"))
+    if problems:
+        log.bundle({"text/html": markup.bullets(problems), "text/plain": f"{len(problems)} failures"})
+    if devices := sorted({summary.device for summary in summaries.values() if summary.device}):
+        log.p(f"Kernels ran on: {', '.join(devices)}. Each report lists what went unverified.")

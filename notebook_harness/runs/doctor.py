@@ -1,0 +1,87 @@
+"""Tries each part of the installation for real."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from importlib import metadata
+
+import numpy as np
+
+from notebook_harness.cuda import gpu, nvrtc, session
+from notebook_harness.cuda.kernel import Kernel
+from notebook_harness.errors import IncompleteError
+from notebook_harness.files import cache_folder
+from notebook_harness.runs.execution import Job, execute
+from notebook_harness.runs.request import Request
+
+_SOURCE = "__global__ void count(int* x) { x[threadIdx.x] = threadIdx.x; }"
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    part: str
+    #: "ok", "absent" for something optional, or "BROKEN".
+    state: str
+    detail: str
+
+
+def diagnose() -> Iterator[Diagnosis]:
+    parts: dict[str, Callable[[], str]] = {
+        "compiler": _compiler,
+        "emulator": _emulator,
+        "gpu": _gpu,
+        "notebooks": _notebooks,
+        "cache": _cache,
+        "torch": _torch,
+    }
+    for part, attempt in parts.items():
+        try:
+            yield Diagnosis(part, "ok", attempt())
+        except IncompleteError as error:
+            yield Diagnosis(part, "absent", str(error))
+        except Exception as error:
+            yield Diagnosis(part, "BROKEN", f"{type(error).__name__}: {error}")
+
+
+def _compiler() -> str:
+    nvrtc.compile_to_ptx(_SOURCE, "doctor.cu", [])
+    return f"NVRTC {nvrtc.version()}, for {nvrtc.ARCHITECTURE}"
+
+
+def _launch_on(device: str) -> None:
+    found = np.zeros(32, np.int32)
+    with session.using(device=device):
+        Kernel.from_source(_SOURCE, "count")(found, block=found.size)
+    np.testing.assert_array_equal(found, np.arange(found.size))
+
+
+def _emulator() -> str:
+    _launch_on("emulator")
+    return f"ran a kernel, through llvmlite {metadata.version('llvmlite')}"
+
+
+def _gpu() -> str:
+    if missing := gpu.why_unavailable():
+        raise IncompleteError(missing)
+    _launch_on("cuda")
+    return f"ran a kernel on {gpu.name()}"
+
+
+def _notebooks() -> str:
+    (result,) = execute(Job(Request("gelu", checks=["pairs"]), "gelu", ("pairs",), 0, 120)).summary.results
+    if result.status.is_failure:
+        raise RuntimeError(result.message)
+    return f"ran a report, through papermill {metadata.version('papermill')}"
+
+
+def _cache() -> str:
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=cache_folder()):
+        return f"{cache_folder()} can be written; NOTEBOOK_HARNESS_CACHE moves it"
+
+
+def _torch() -> str:
+    try:
+        return f"torch {metadata.version('torch')}"
+    except metadata.PackageNotFoundError:
+        raise IncompleteError("needed only to validate torch modules") from None

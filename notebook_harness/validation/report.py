@@ -1,0 +1,118 @@
+"""`Report`: what `validate` gives."""
+
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from notebook_harness.core.result import Result
+from notebook_harness.core.summary import MIME_TYPE, Summary
+from notebook_harness.errors import UsageError, unknown
+from notebook_harness.files import write_atomically
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_SUFFIXES = (".ipynb", ".html", ".json")
+
+
+class Report:
+    def __init__(self, summary: Summary) -> None:
+        self.summary = summary
+
+    @property
+    def name(self) -> str:
+        return self.summary.name
+
+    @property
+    def ok(self) -> bool:
+        """No failures, and at least one pass."""
+        return self.summary.ok
+
+    @property
+    def results(self) -> list[Result]:
+        return list(self.summary.results)
+
+    @property
+    def failures(self) -> list[Result]:
+        """The results that are `failed`, `crashed` or `incomplete`."""
+        return self.summary.failures
+
+    @property
+    def unverified(self) -> list[str]:
+        return self.summary.unverified
+
+    def __getitem__(self, check: str) -> Result:
+        by_check = {result.check: result for result in self.results}
+        if check not in by_check:
+            raise KeyError(str(unknown("check in this report:", check, by_check)))
+        return by_check[check]
+
+    def __bool__(self) -> bool:
+        """So that `assert nh.validate(...)` can't pass a layer that isn't ok."""
+        return self.ok
+
+    def __str__(self) -> str:
+        others = [result for result in self.results if not result.status.is_failure]
+        lines = [
+            self.summary.verdict,
+            *(str(r).replace("\n", "\n  ").replace("\n    ", "\n  ") for r in (*self.failures, *others)),
+        ]
+        lines += [f"device: {self.summary.device}"] * bool(self.summary.device)
+        return "\n".join(lines + [f"unverified: {item}" for item in self.unverified])
+
+    __repr__ = __str__
+
+    def raise_for_failures(self) -> None:
+        """Raises AssertionError, with the diagnosis, unless the report is ok."""
+        if not self.ok:
+            raise AssertionError(str(self))
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row per check."""
+        import pandas as pd
+
+        return pd.DataFrame(
+            {
+                "check": result.check,
+                "status": str(result.status),
+                "message": result.message,
+                "part": result.part,
+                "comparisons": len(result.comparisons),
+                "worst_ratio": max((comparison.ratio for comparison in result.comparisons), default=None),
+                "seconds": result.seconds,
+            }
+            for result in self.results
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """As `.ipynb`, `.html` or `.json`."""
+        path = Path(path)
+        if path.suffix not in _SUFFIXES:
+            raise unknown("report format", path.suffix, _SUFFIXES)
+        if path.suffix == ".json":
+            write_atomically(path, json.dumps(self.summary.to_json(), indent=1, allow_nan=False))
+            return path
+        from notebook_harness.notebook.output import NotebookOutput
+        from notebook_harness.notebook.sections import write_report
+
+        log = NotebookOutput(title=self.name, display=False)
+        write_report(log, self.summary, rerunnable=False)
+        return log.save(path)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """From a saved `.json` or `.ipynb`."""
+        text = Path(path).read_text(encoding="utf-8-sig")
+        if Path(path).suffix != ".ipynb":
+            return cls(Summary.from_json(text))
+        from notebook_harness.notebook.export import read_notebook, stored_summary
+
+        if (summary := stored_summary(read_notebook(text))) is None:
+            raise UsageError(f"{path} holds no notebook-harness results")
+        return cls(summary)
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        from notebook_harness.notebook.sections import brief_html
+
+        return {"text/plain": str(self), "text/html": brief_html(self.summary), MIME_TYPE: self.summary.to_json()}
