@@ -13,9 +13,10 @@
 
 using Index = long long;
 
-// Sums are kept in float, or in double for double.
+// Sums are kept in float, unless T itself is wider or exact.
 template <typename T> struct Widened { using type = float; };
 template <> struct Widened<double> { using type = double; };
+template <> struct Widened<int> { using type = int; };
 template <typename T> using Wide = typename Widened<T>::type;
 
 template <typename T> __device__ Wide<T> widen(T value) { return static_cast<Wide<T>>(value); }

@@ -30,7 +30,7 @@ __device__ void tiled_product(Index rows, Index columns, Index depth, Left left,
     if (column < columns && y < width) right_tile[y][x] = right(start + y, column);
     __syncthreads();
     if (inside)
-      for (int k = 0; k < width; ++k) sum = fma(left_tile[y][k], right_tile[k][x], sum);
+      for (int k = 0; k < width; ++k) sum += left_tile[y][k] * right_tile[k][x];
     __syncthreads();
   }
   if (inside) store(row, column, sum);

@@ -117,12 +117,12 @@ class _Batch:
 
     def _is_random(self) -> bool:
         reseeded = Runner(self.sample.subject.layer.with_arrays({}), self.sample.spec, self.sample.case.seed + 1)
-        runs = (runner.forward(self.sample.point) for runner in (reseeded, self.sample.subject))
         # A layer that differs under the same seed too isn't random by design.
-        return [all(identical(run[name], y) for name, y in self.sample.outputs.items()) for run in runs] == [
-            False,
-            True,
-        ]
+        return not self._repeats(reseeded) and self._repeats(self.sample.subject)
+
+    def _repeats(self, runner: Runner) -> bool:
+        again = runner.forward(self.sample.point)
+        return all(identical(again[name], output) for name, output in self.sample.outputs.items())
 
     def _run(self, point: Arrays, rows: np.ndarray) -> dict[str, np.ndarray]:
         results = self.sample.subject.forward(point)

@@ -222,7 +222,7 @@ class Evidence:
             status,
             message,
             findings=tuple(self.findings),
-            comparisons=tuple(self.comparisons),
+            comparisons=_merged(self.comparisons),
             tables=tuple(self.tables),
             error_map=self._maps[0][1] if self._maps else None,
             agreements=tuple(self.agreements),
@@ -232,6 +232,17 @@ class Evidence:
 
     def cases_compared(self) -> str:
         return counted(len({c.case for c in self.comparisons if not c.is_blind}), "case")
+
+
+def _merged(comparisons: list[Comparison]) -> tuple[Comparison, ...]:
+    """One record for each array of each case, however many runs it was compared in."""
+    merged: dict[tuple[str, str], Comparison] = {}
+    for new in comparisons:
+        if old := merged.get((new.case, new.subject)):
+            weakest = max((c.sensitivity for c in (old, new) if c.sensitivity is not None), default=None)
+            new = replace(new, stats=old.stats + new.stats, sensitivity=weakest, left_out=old.left_out + new.left_out)
+        merged[new.case, new.subject] = new
+    return tuple(merged.values())
 
 
 def counted(count: int, noun: str) -> str:

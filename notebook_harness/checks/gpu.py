@@ -23,16 +23,19 @@ def check_gpu(trial: Trial) -> Result:
     for sample in trial.samples:
         with evidence.watching(sample):
             _examine(sample, evidence)
+    # A tall batch is costly, so a layer that launches nothing is spared it.
+    edges = [trial.sample(case) for case in trial.edge_cases if trial.launches or not trial.cases]
+    for sample in edges:
+        with evidence.watching(sample, may_refuse=True):
+            _all_written(sample, _run(sample), evidence)
     if not trial.launches:
         evidence.findings.clear()  # the other checks report a crash that has nothing to do with a kernel
         evidence.unverified.append("kernels: none launched through nh.Kernel")
         return evidence.skip("no kernel was launched through nh.Kernel")
-    edges = [trial.sample(case) for case in trial.edge_cases]
-    for sample in edges:
-        with evidence.watching(sample, may_refuse=True):
-            _all_written(sample, _run(sample), evidence)
     _read_the_log({sample.case.id: sample for sample in (*trial.samples, *edges)}, evidence)
     ran = [launch for launch in trial.launches if launch.ran]
+    if not ran and not evidence.findings:
+        evidence.add(None, "no launch got as far as running, and the layer hid the error", status=Status.INCOMPLETE)
     on_gpu = any(launch.device == "cuda" for launch in ran)
     evidence.unverified += ["never ran on a GPU"] * (not on_gpu)
     devices = "the GPU and the emulator, which agree" if on_gpu else "the emulator"

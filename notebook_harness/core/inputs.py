@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from notebook_harness.errors import UsageError, unknown
-from notebook_harness.numerics.floats import FLOAT_TYPES, is_float
+from notebook_harness.numerics.floats import FLOAT_TYPES, dtype_of, is_float
 
 BATCH = "batch"
 Sizes = Mapping[str, int]
@@ -59,7 +59,7 @@ def as_dtype(given: Any) -> np.dtype:
     """From a name, a NumPy type or a torch dtype."""
     name = str(given).removeprefix("torch.") if type(given).__module__ == "torch" else given
     try:
-        dtype = np.dtype(name)
+        dtype = dtype_of(name)
     except TypeError:
         raise unknown("dtype", given, (*FLOAT_TYPES, "int32", "int64", "bool")) from None
     if not (is_float(dtype) or dtype.kind in "biu"):

@@ -101,13 +101,14 @@ class Layer:
 
     def vjp(self, *inputs: Any, **keywords: Any) -> tuple[Any, Pullback]:
         """The outputs, and a function from their gradient to that of the inputs and weights."""
-        generators = {name: copy.deepcopy(rng) for name, rng in self._generators().items()}
+        drawn = {name: rng.bit_generator.state for name, rng in self._generators().items()}
         outputs = self.forward(*inputs, **keywords)
 
         def pullback(upstream: Any) -> Gradients:
-            vars(self).update(copy.deepcopy(generators))  # backward draws what forward drew
+            for name, state in drawn.items():  # backward draws what forward drew
+                getattr(self, name).bit_generator.state = state
             gradients = as_gradients(self.backward(upstream, *inputs, **keywords))
-            return _in_call_order(gradients, self.signature(), list(keywords))
+            return _in_call_order(gradients, self.signature(), list(keywords)) if keywords else gradients
 
         return outputs, pullback
 

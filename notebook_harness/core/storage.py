@@ -7,6 +7,7 @@ import safetensors.numpy
 
 from notebook_harness.core.layer import Saved
 from notebook_harness.errors import UsageError
+from notebook_harness.numerics.floats import dtype_of
 
 FORMAT_VERSION = 1
 
@@ -27,4 +28,6 @@ def load(text: str, content: bytes) -> Saved:
     if header["version"] > FORMAT_VERSION:
         raise UsageError(f"this layer was saved in format {header['version']}: upgrade notebook-harness to read it")
     arrays = {name: array.copy() for name, array in safetensors.numpy.load(content).items()}
-    return Saved(header["settings"], arrays | {name: arrays[name].view("bfloat16") for name in header["bfloat16"]})
+    return Saved(
+        header["settings"], arrays | {name: arrays[name].view(dtype_of("bfloat16")) for name in header["bfloat16"]}
+    )

@@ -7,7 +7,7 @@ from notebook_harness.core.inputs import Input, as_array
 from notebook_harness.core.layer import Layer
 from notebook_harness.core.spec import Spec
 from notebook_harness.errors import UsageError
-from notebook_harness.numerics.floats import as_type, is_float, wide
+from notebook_harness.numerics.floats import as_type, dtype_of, is_float, wide
 
 _TIED_VALUES = 3
 #: How many integers to draw among, when no bound says.
@@ -23,7 +23,7 @@ def float_type(spec: Spec, argument: Input, dtype: str) -> np.dtype:
     """An input follows the dtype under test, unless it was given another on purpose."""
     if argument.example is not None and argument.example.dtype != spec.natural_dtype:
         return argument.example.dtype
-    return np.dtype(dtype) if argument.dtype is None else argument.dtype
+    return dtype_of(dtype) if argument.dtype is None else argument.dtype
 
 
 def _draw(spec: Spec, name: str, argument: Input, case: Case, rng: np.random.Generator) -> np.ndarray:
@@ -83,7 +83,7 @@ def layer_for(spec: Spec, case: Case) -> Layer:
     """A private copy of the layer, with the case's weights and dtype."""
     weights = spec.subject.named_weights()
     # A layer that is in the tested dtype already may keep some weights in another on purpose.
-    as_it_is = any(weight.dtype == case.dtype for weight in weights.values())
+    as_it_is = any(weight.dtype.name == case.dtype for weight in weights.values())
     layer = spec.subject.with_arrays({}) if as_it_is else spec.subject.astype(case.dtype)
     if not case.random_weights:
         return layer

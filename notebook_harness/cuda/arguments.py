@@ -1,6 +1,7 @@
 """Python values to kernel arguments. A view reaches the kernel as it lies in memory."""
 
 import ctypes
+import functools
 import numbers
 from dataclasses import dataclass, replace
 
@@ -9,7 +10,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from notebook_harness.cuda.signature import Parameter
 from notebook_harness.errors import UsageError
-from notebook_harness.numerics.floats import is_float
+from notebook_harness.numerics.floats import dtype_of, is_float
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,12 @@ def bind(
     kernel: str, parameters: tuple[Parameter, ...], values: tuple[object, ...]
 ) -> tuple[list[Buffer], list[Pointer | bytes]]:
     """Checks and converts the arguments. The caller must keep `values` alive while it uses the buffers."""
-    declaration = f"{kernel}({', '.join(map(str, parameters))})"
+
+    def declaration() -> str:
+        return f"{kernel}({', '.join(map(str, parameters))})"
+
     if len(values) != len(parameters):
-        raise UsageError(f"{declaration} takes {len(parameters)} arguments, but got {len(values)}")
+        raise UsageError(f"{declaration()} takes {len(parameters)} arguments, but got {len(values)}")
     arguments: list[Pointer | bytes] = [bytes(parameter.size) for parameter in parameters]
     views = {}
     for position, (parameter, value) in enumerate(zip(parameters, values, strict=True)):
@@ -50,7 +54,7 @@ def bind(
             elif value is not None:
                 views[position] = _locate(parameter, value)
         except UsageError as error:
-            raise UsageError(f"argument {position} ({parameter.name}) of {declaration} {error}") from None
+            raise UsageError(f"argument {position} ({parameter.name}) of {declaration()} {error}") from None
     buffers: list[Buffer] = []
     for position, (buffer, start) in sorted(views.items(), key=lambda item: item[1][0].host):
         last = buffers[-1] if buffers else None
@@ -68,7 +72,7 @@ def _locate(parameter: Parameter, value: object) -> tuple[Buffer, int]:
     """The allocation that `value` is a view of, and the address of its first element."""
     if not isinstance(value, np.ndarray):
         raise UsageError(f"must be an array, or None for a null pointer; got {type(value).__name__}")
-    if value.dtype.hasobject or not value.dtype.isnative or not _fits(parameter.dtype, value.dtype.name):
+    if value.dtype.hasobject or not value.dtype.isnative or not _fits(parameter.dtype, value.dtype):
         wanted = parameter.dtype or "plain"
         raise UsageError(f"must be a {wanted} array, but got {value.dtype}. Convert it with .astype().")
     owner: object = value
@@ -81,14 +85,15 @@ def _locate(parameter: Parameter, value: object) -> tuple[Buffer, int]:
     return Buffer(parameter.name, low, size, value.flags.writeable, value.itemsize), start
 
 
-def _fits(declared: str, given: str) -> bool:
+@functools.cache
+def _fits(declared: str, given: np.dtype) -> bool:
     """Signedness may differ, as it may in a C cast; kind and width may not."""
-    declared, given = (name.removeprefix("u") for name in (declared, given))
-    return declared in ("", given) or (declared, given) == ("int8", "bool")
+    names = declared.removeprefix("u"), given.name.removeprefix("u")
+    return names[0] in ("", names[1]) or names == ("int8", "bool")
 
 
 def _by_value(parameter: Parameter, value: object) -> bytes:
-    dtype = np.dtype(parameter.dtype or np.uint8)
+    dtype = dtype_of(parameter.dtype or np.uint8)
     if not parameter.dtype or dtype.itemsize != parameter.size:
         content = bytes(value) if isinstance(value, bytes | ctypes.Structure) else b""
         if isinstance(value, np.ndarray | np.generic):

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from notebook_harness.cuda import session
+from notebook_harness.numerics.floats import dtype_of
 
 # Repeated, each pair of bytes is a quiet NaN at every float width, so using the value shows too.
 _PATTERNS = (b"\xfa\x7f", b"\xfd\xff")
@@ -17,7 +18,7 @@ def _pattern(dtype: np.dtype, which: int) -> np.ndarray:
 
 def empty(shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> np.ndarray:
     """An array whose elements count as unwritten, until a kernel or the host writes them."""
-    array = np.empty(shape, dtype)
+    array = np.empty(shape, dtype_of(dtype))
     _bytes(array)[...] = _pattern(array.dtype, session.current().poison)
     return array
 

@@ -95,7 +95,7 @@ class Source:
         where = self.path.name if self.path else TEXT_NAME
         if about_name and "error" not in own:
             if plain_name not in declared:
-                return unknown(f"kernel in {where}:", self.name, declared)
+                return unknown(f"kernel in {where}:", plain_name, declared)
             reason = about_name.partition("error:")[2].partition("\n")[0].strip()
             advice = 'Give its namespace and template arguments, as in "ops::scale<float>".'
             return nvrtc.CompileError(f"{self.name!r} doesn't name one kernel in {where}: {reason}. {advice}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -9,6 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from notebook_harness.core.inputs import as_dtype
 from notebook_harness.core.layer import Gradients, Layer, as_gradients
 from notebook_harness.core.spec import Spec
 from notebook_harness.errors import UsageError
@@ -21,6 +23,7 @@ class BuiltIn(Layer):
     """A subclass gives its kernels and its float64 formula, each forward and backward, over operands.
 
     An operand that is also a field, such as `weight`, is either held as a weight or passed as an input.
+    A field `out_dtype`, if set, is the type that operands are cast to before any arithmetic.
     `class Dense(BuiltIn, op="dense")` enters the catalogue.
     """
 
@@ -46,9 +49,8 @@ class BuiltIn(Layer):
         return replace(cls.sweep(np.random.default_rng(0)), name=cls.op, bitwise=True)
 
     def signature(self) -> inspect.Signature:
-        operands = inspect.signature(self.formula).parameters.values()
-        held = [o.replace(default=None) if getattr(self, o.name, None) is not None else o for o in operands]
-        return inspect.Signature(held)
+        operands = _signature(type(self).formula, frozenset()).parameters
+        return _signature(type(self).formula, frozenset(o for o in operands if getattr(self, o, None) is not None))
 
     def independent_reference(self) -> Layer:
         return _Formula(self)
@@ -61,9 +63,11 @@ class BuiltIn(Layer):
         given = signature.bind(*inputs, **keywords).arguments
         found = [given.get(name, getattr(self, name, None)) for name in signature.parameters]
         arrays = [None if operand is None else np.asarray(operand, order="C") for operand in found]
-        dtypes = {array.dtype.name for array in arrays if array is not None and is_float(array.dtype)}
+        if out_dtype := getattr(self, "out_dtype", ""):
+            arrays = [None if array is None else array.astype(as_dtype(out_dtype)) for array in arrays]
+        dtypes = {array.dtype for array in arrays if array is not None and is_float(array.dtype)}
         if len(dtypes) > 1:
-            raise UsageError(f"{self.title()} needs one float type, but got {' and '.join(sorted(dtypes))}")
+            raise UsageError(f"{self.title()} needs one float type, but got {' and '.join(sorted(map(str, dtypes)))}")
         if self.check:
             self.check(*arrays)
         return arrays
@@ -113,6 +117,13 @@ class _Formula(Layer):
     def backward(self, grad: Any, *inputs: Any, **keywords: Any) -> Gradients:
         returned = self._layer.formula_backward(grad, *self._layer.operands(inputs, keywords))
         return self._layer.share_out(returned, inputs, keywords)
+
+
+@functools.cache
+def _signature(formula: Callable[..., Any], held: frozenset[str]) -> inspect.Signature:
+    """The formula's operands. Those that the layer holds need not be passed."""
+    _, *operands = inspect.signature(formula).parameters.values()
+    return inspect.Signature([o.replace(default=None) if o.name in held else o for o in operands])
 
 
 def require(holds: object, layer: Layer, rule: str, *arrays: np.ndarray | None) -> None:

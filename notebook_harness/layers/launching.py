@@ -9,7 +9,7 @@ from notebook_harness.cuda.kernel import Kernel
 from notebook_harness.errors import UsageError
 from notebook_harness.files import shipped
 
-_C_TYPES = {"float16": "__half", "bfloat16": "__nv_bfloat16", "float32": "float", "float64": "double"}
+_C_TYPES = {"float16": "__half", "bfloat16": "__nv_bfloat16", "float32": "float", "float64": "double", "int32": "int"}
 _WARP, _BLOCK = 32, 256
 _TILES = (4, 8, 16)
 
@@ -24,7 +24,8 @@ def accumulator(dtype: np.dtype) -> np.dtype:
 
 
 @functools.cache
-def _instance(file: str, name: str, dtype: str) -> Kernel:
+def _instance(file: str, name: str, storage: np.dtype) -> Kernel:
+    dtype = storage.name
     if dtype not in _C_TYPES:
         raise UsageError(f"{name} takes {', '.join(_C_TYPES)}; got {dtype}")
     return Kernel(shipped("kernels") / file, f"{name}<{_C_TYPES[dtype]}>", defines={f"WITH_{dtype.upper()}": None})
@@ -39,7 +40,7 @@ class Template:
 
     def launch(self, out: np.ndarray, *arguments: object, grid: int, block: int | tuple[int, int]) -> None:
         if grid:
-            _instance(self.file, self.name, out.dtype.name)(out, *arguments, grid=grid, block=block)
+            _instance(self.file, self.name, out.dtype)(out, *arguments, grid=grid, block=block)
 
     def per_element(self, out: np.ndarray, *arguments: object) -> None:
         self.launch(out, *arguments, grid=blocks(out.size, _BLOCK), block=_BLOCK)

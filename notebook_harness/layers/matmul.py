@@ -40,6 +40,7 @@ class Dense(BuiltIn, op="dense"):
 
     weight: np.ndarray | None = None
     units: int | None = None
+    out_dtype: str = ""
 
     def check(self, data: np.ndarray, weight: np.ndarray) -> None:
         fits = weight.ndim == 2 and data.shape[-1:] == weight.shape[1:] and self.units in (None, len(weight))
@@ -77,6 +78,7 @@ class BatchMatmul(BuiltIn, op="batch_matmul"):
 
     transpose_a: bool = False
     transpose_b: bool = True
+    out_dtype: str = ""
 
     def _oriented(self, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return a.mT if self.transpose_a else a, b.mT if self.transpose_b else b

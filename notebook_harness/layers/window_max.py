@@ -93,6 +93,7 @@ class Dilation2d(BuiltIn, op="dilation2d"):
     dilations: Pair = (1, 1)
     data_layout: str = "NCHW"
     kernel_layout: str = "IHW"
+    out_dtype: str = ""
 
     def __post_init__(self) -> None:
         paired = self.data_layout in _LAYOUTS and _LAYOUTS[self.data_layout][0] == self.kernel_layout

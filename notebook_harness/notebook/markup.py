@@ -12,7 +12,7 @@ from notebook_harness.errors import UsageError
 
 _FOLD_LINES, _FOLD_CHARACTERS = 30, 4000
 _MARKDOWN_SIGNS = re.compile(r"[\\`*\[\]<>&$#|~{}]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=\d)[.)](?= )", re.MULTILINE)
-_ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;", "$": "<span>$</span>"}
+_ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;", "$": "<span>&#36;</span>"}
 
 
 class Html(str):

@@ -223,7 +223,7 @@ class NotebookOutput:
         if self.display:
             from IPython.display import display
 
-            display(data, raw=True)
+            display(data, metadata=_metadata(data), raw=True)
 
 
 def _in_jupyter() -> bool:
@@ -241,7 +241,11 @@ def _contents(headings: Iterable[tuple[int, str, str]]) -> str:
 
 
 def _display_data(data: Bundle) -> dict[str, Any]:
-    return {"output_type": "display_data", "data": data, "metadata": {}}
+    return {"output_type": "display_data", "data": data, "metadata": _metadata(data)}
+
+
+def _metadata(data: Bundle) -> dict[str, Any]:
+    return {"image/png": {"alt": data.get("text/plain", "")}} if "image/png" in data else {}
 
 
 def _text_bundle(text: str) -> Bundle:

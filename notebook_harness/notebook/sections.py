@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from urllib.parse import quote
 
 from notebook_harness.checks import CHECKS
-from notebook_harness.core.result import Comparison, Result, Status
+from notebook_harness.core.result import Comparison, Finding, Result, Status
 from notebook_harness.core.summary import MIME_TYPE, Summary
 from notebook_harness.notebook import markup
 from notebook_harness.notebook.markup import Html, join, tag
@@ -97,11 +97,21 @@ def _write_section(log: NotebookOutput, result: Result) -> None:
     )
     if result.notes:
         log.bundle({"text/html": markup.bullets(result.notes), "text/plain": "\n".join(result.notes)})
+    if failing := {finding.case: finding for finding in reversed(result.findings) if finding.case}:
+        _write_failing_cases(log, sorted(failing.values(), key=lambda finding: finding.size))
     _write_figures(log, result)
     for table in result.tables:
         log.table(table.rows, table.columns, table.title)
     if result.comparisons:
         _write_cases(log, result)
+
+
+def _write_failing_cases(log: NotebookOutput, findings: Sequence[Finding]) -> None:
+    rows = [(f.case.replace(",", " "), badge(Status.XFAILED if f.known else f.status), f.headline) for f in findings]
+    columns, rest = ("case", "status", "finding"), rows[_CASES_SHOWN:]
+    more = markup.folded(f"{len(rest)} more", markup.table(columns, rest)) if rest else ""
+    page = join([markup.table(columns, rows[:_CASES_SHOWN], "Failing cases, the smallest first"), more])
+    log.bundle({"text/html": page, "text/plain": f"{len(rows)} failing cases"})
 
 
 def _write_figures(log: NotebookOutput, result: Result) -> None:
@@ -152,11 +162,13 @@ def _case_table(cases: Sequence[tuple[int, Comparison]], caption: str = "") -> H
 def _write_cases(log: NotebookOutput, result: Result) -> None:
     cases = _worst_by_case(result.comparisons)
     if not any(comparison.ratio for _, comparison in cases):
-        page = markup.folded(f"All {len(cases)} cases, which agree exactly", _case_table(cases))
+        page = markup.folded(f"{len(cases)} cases agree exactly", _case_table(cases))
     else:
         rest = cases[_CASES_SHOWN:]
         more = markup.folded(f"{len(rest)} more cases", _case_table(rest)) if rest else ""
-        page = join([_case_table(cases[:_CASES_SHOWN], "Cases, the worst first"), more, _statistics(result.stats)])
+        page = join(
+            [_case_table(cases[:_CASES_SHOWN], "Comparisons, the worst first"), more, _statistics(result.stats)]
+        )
     log.bundle({"text/html": page, "text/plain": f"{len(cases)} cases"})
 
 

@@ -1,29 +1,49 @@
 """Float types, and the few array measures that every other module needs."""
 
-import ml_dtypes
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
 #: The epsilon of each arithmetic that `precision=` can name.
-PRECISIONS = {"tf32": 2.0**-10, **{name: float(ml_dtypes.finfo(name).eps) for name in FLOAT_TYPES}}
+PRECISIONS = {"tf32": 2.0**-10, "float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float64": 2.0**-52}
 EPS32, EPS64 = PRECISIONS["float32"], PRECISIONS["float64"]
 
 
+def dtype_of(given: DTypeLike) -> np.dtype:
+    """`np.dtype`, which knows bfloat16 only once ml_dtypes is loaded. That takes most of a second, so it waits."""
+    if isinstance(given, str) and given == "bfloat16":
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(given)
+
+
 def is_float(dtype: DTypeLike) -> bool:
-    return np.dtype(dtype).kind == "f" or np.dtype(dtype) == ml_dtypes.bfloat16
+    found = dtype_of(dtype)
+    return found.kind == "f" or found.type.__name__ == "bfloat16"
+
+
+def _limits(dtype: DTypeLike) -> Any:
+    found = dtype_of(dtype)
+    if found.kind == "f":
+        return np.finfo(found)
+    import ml_dtypes
+
+    return ml_dtypes.finfo(found)
 
 
 def epsilon(dtype: DTypeLike) -> float:
-    return float(ml_dtypes.finfo(dtype).eps)
+    return float(_limits(dtype).eps)
 
 
 def smallest_normal(dtype: DTypeLike) -> float:
-    return float(ml_dtypes.finfo(dtype).smallest_normal)
+    return float(_limits(dtype).smallest_normal)
 
 
 def largest(dtype: DTypeLike) -> float:
-    return float(ml_dtypes.finfo(dtype).max)
+    return float(_limits(dtype).max)
 
 
 def wide(values: ArrayLike) -> np.ndarray:
@@ -33,7 +53,7 @@ def wide(values: ArrayLike) -> np.ndarray:
 def as_type(array: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     """A fresh copy: of a float array in `dtype`, of any other as it is."""
     with np.errstate(over="ignore"):
-        return np.array(array, dtype if is_float(array.dtype) else None, order="C")
+        return np.array(array, dtype_of(dtype) if is_float(array.dtype) else None, order="C")
 
 
 def finite(values: ArrayLike) -> np.ndarray:

@@ -20,8 +20,8 @@ class Moments:
 
     @classmethod
     def of(cls, errors: np.ndarray) -> Self:
-        if not errors.size:
-            return cls()
+        if not errors.any():
+            return cls(errors.size)
         return cls(errors.size, float(errors.mean()), float(errors.std()), float(errors.max()))
 
     def __add__(self, other: Self) -> Self:

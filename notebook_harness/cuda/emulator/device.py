@@ -64,7 +64,7 @@ class Loaded:
         launch.check_limits(sum(static.size for static in self._shared), self.program.max_threads)
         if len(launch.buffers) > _MAX_BUFFERS:
             raise UnsupportedError(f"the emulator takes at most {_MAX_BUFFERS} arrays in one launch")
-        threads, rng = math.prod(launch.block), np.random.default_rng(seed)
+        threads = math.prod(launch.block)
         addresses = [state.base_address(C.FIRST_FAR_ALLOCATION + i) for i in range(len(launch.buffers))]
         shared_bytes = sum(aligned(size, 16) for size in (launch.shared, *(s.size for s in self._shared)))
         memory = {
@@ -73,9 +73,9 @@ class Loaded:
             "frames": np.empty(threads * self.program.frame_bytes, np.uint8),
             "locals": np.full(threads * self.program.local_bytes, _UNWRITTEN, np.uint8),
             "threads": np.zeros(threads * ctypes.sizeof(state.Thread), np.uint8),
-            "order": _thread_order(threads, order, rng),
+            "order": _thread_order(threads, order, seed),
         }
-        first_block, block_stride = _block_order(math.prod(launch.grid), order, rng)
+        first_block, block_stride = _block_order(math.prod(launch.grid), order, seed)
         budget = _BRANCHES_PER_BLOCK + _BRANCHES_PER_BYTE * sum(buffer.size for buffer in launch.buffers)
         shared = state.Launch(
             **{name: array.ctypes.data for name, array in memory.items()},
@@ -117,18 +117,20 @@ class Loaded:
         return regions
 
 
-def _thread_order(count: int, order: str, rng: np.random.Generator) -> np.ndarray:
+def _thread_order(count: int, order: str, seed: int) -> np.ndarray:
     threads = np.arange(count, dtype=np.uint32)
     if order == "shuffled":
+        rng = np.random.default_rng(seed)
         warp_rank = rng.permutation(-(-count // C.WARP_SIZE))[threads // C.WARP_SIZE]
         return threads[np.lexsort((rng.permutation(count), warp_rank))]
     return threads[::-1].copy() if order == "reversed" else threads
 
 
-def _block_order(count: int, order: str, rng: np.random.Generator) -> tuple[int, int]:
+def _block_order(count: int, order: str, seed: int) -> tuple[int, int]:
     """The first block, and the step to the next."""
     if order != "shuffled":
         return (count - 1, count - 1) if order == "reversed" else (0, 1)
+    rng = np.random.default_rng(seed)
     stride = int(rng.integers(1, count + 1))
     while math.gcd(stride, count) != 1:
         stride += 1

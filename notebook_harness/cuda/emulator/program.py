@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Static:
     size: int
     initial_hex: str
 
-    @property
+    @cached_property
     def short_name(self) -> str:
         """The variable's own name: the last of the length-prefixed words in a mangled one."""
         name = self.name

@@ -1,0 +1,124 @@
+"""Stands in for pycuda.driver, and is as strict as the real one is known to be. It is no GPU.
+
+It runs the PTX that it is given on the emulator, on memory of its own, so that packing and copying are tested.
+"""
+
+import re
+from types import SimpleNamespace
+
+import numpy as np
+
+from notebook_harness.cuda.arguments import Buffer, Pointer
+from notebook_harness.cuda.emulator.device import Loaded
+from notebook_harness.cuda.emulator.parser import parse
+from notebook_harness.cuda.emulator.ptx import pack
+from notebook_harness.cuda.faults import KernelError
+from notebook_harness.cuda.launch import Launch
+from notebook_harness.cuda.signature import Parameter
+from notebook_harness.cuda.source import Compiled
+
+
+class Error(Exception):
+    pass
+
+
+class Driver:
+    Error = Error
+    function_attribute = SimpleNamespace(MAX_DYNAMIC_SHARED_SIZE_BYTES=8)
+
+    def __init__(self):
+        self.memory, self.events = {}, []
+        self.pushed = self.launches = self.allocated = 0
+        self.dead = False
+        #: Lets a test make "the hardware" misbehave after a launch.
+        self.tamper = lambda: None
+        self.Context = SimpleNamespace(pop=lambda: self._push(-1))
+
+    def _push(self, step):
+        self.pushed += step
+        assert self.pushed >= 0, "pop without a push"
+
+    def usable(self):
+        assert self.pushed, "no context is current"
+        if self.dead:
+            raise Error("an illegal memory access was encountered")
+
+    def init(self):
+        pass
+
+    def Device(self, _):
+        context = SimpleNamespace(push=lambda: self._push(1))
+        return SimpleNamespace(
+            name=lambda: "stand-in", compute_capability=lambda: (9, 0), retain_primary_context=lambda: context
+        )
+
+    def Event(self):
+        return SimpleNamespace(
+            record=lambda: self.events.append("event"), synchronize=self.usable, time_since=lambda _: 1.0
+        )
+
+    def mem_alloc(self, size):
+        self.usable()
+        assert size > 0, "cuMemAlloc refuses 0 bytes"
+        self.allocated += 1
+        address = _Allocation(0x7F << 40 | self.allocated << 28)
+        address.free = lambda: self.memory.pop(address)
+        self.memory[address] = np.full(size, 0xCD, np.uint8)
+        return address
+
+    def memcpy_htod(self, address, array):
+        self.usable()
+        self.events.append("copy")
+        self.memory[address][:] = array
+
+    def memcpy_dtoh(self, array, address):
+        self.usable()
+        self.events.append("copy")
+        array[:] = self.memory[address]
+
+    def module_from_buffer(self, content):
+        self.usable()
+        assert re.search(rb"\.version (9\.0|8\.\d)", content), "a 13.0 driver rejects later PTX"
+        return SimpleNamespace(get_function=lambda entry: _Function(self, content.decode(), entry))
+
+
+class _Allocation(int):
+    pass
+
+
+class _Function:
+    def __init__(self, driver, text, entry):
+        self.driver, self.text, self.entry, self.shared_limit = driver, text, entry, 48 * 1024
+
+    def set_attribute(self, attribute, value):
+        assert attribute == Driver.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES
+        self.shared_limit = value
+
+    def __call__(self, *arguments, grid, block, shared):
+        driver = self.driver
+        driver.usable()
+        assert len(grid) == len(block) == 3
+        assert all(type(size) is int and size > 0 for size in (*grid, *block))
+        assert shared <= self.shared_limit, "set MAX_DYNAMIC_SHARED_SIZE_BYTES first"
+        assert not any(isinstance(argument, np.float16) for argument in arguments), "PyCUDA can't pack a float16"
+        packed = b"".join(argument.tobytes() for argument in arguments)  # a bare array goes by value
+        offsets, size = pack(parse(self.text).functions[self.entry].parameters)
+        assert len(packed) == size, "the parameter block has the wrong size"
+        buffers = [Buffer("device memory", array.ctypes.data, array.size, True, 1) for array in driver.memory.values()]
+        parameters = tuple(Parameter(variable.name, False, "", variable.size, variable.align) for variable in offsets)
+        values = [self._as_pointer(packed[start : start + variable.size]) for variable, start in offsets.items()]
+        compiled = Compiled(self.entry, self.entry, parameters, self.text, {}, {})
+        driver.events.append("launch")
+        driver.launches += 1
+        try:
+            Loaded(self.text, self.entry).run(Launch(compiled, grid, block, shared, buffers, values), "forward", 0)
+        except KernelError:
+            driver.dead = True  # it shows at the next synchronise
+        driver.tamper()
+
+    def _as_pointer(self, value):
+        number = int.from_bytes(value, "little")
+        for position, (address, array) in enumerate(self.driver.memory.items()):
+            if len(value) == 8 and 0 <= number - address < array.size:
+                return Pointer(position, number - address)
+        return value

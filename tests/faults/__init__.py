@@ -1,0 +1,35 @@
+"""Planted faults, each with a clean twin. A builder takes `faulty`, and gives a spec."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import notebook_harness as nh
+
+
+@dataclass(frozen=True)
+class Planted:
+    name: str
+    check: str
+    #: A regular expression that the diagnosis must match.
+    says: str
+    build: Callable[[bool], nh.Spec]
+
+
+_PLANTED: list[Planted] = []
+
+
+def planted(check, says):
+    def add(build):
+        _PLANTED.append(Planted(build.__name__, check, says, build))
+        return build
+
+    return add
+
+
+def all_planted():
+    for module in pkgutil.iter_modules(__path__):
+        if not module.name.startswith("test_"):
+            importlib.import_module(f"{__name__}.{module.name}")
+    return list(_PLANTED)

@@ -1,0 +1,73 @@
+import nbformat
+import pandas as pd
+import pytest
+from matplotlib.figure import Figure
+
+import notebook_harness as nh
+
+HOSTILE = "<script>alert(1)</script> *a* [b](c) $x$ {y} `z` # &amp;"
+
+
+def saved(log, path):
+    notebook = nbformat.read(log.save(path), as_version=4)
+    nbformat.validate(notebook)
+    return notebook
+
+
+def test_eval_records_source_output_result_and_time(tmp_path):
+    def work():
+        print("working")
+        return 6 * 7
+
+    log = nh.NotebookOutput()
+    assert log.eval(work) == 42
+    assert (log.eval(lambda: 1 + 1), log.run(lambda: 2 + 2)) == (2, None)
+    first, second, third = saved(log, tmp_path / "log.ipynb").cells
+    assert "return 6 * 7" in first.source
+    assert (second.source, third.source) == ("1 + 1", "2 + 2")
+    printed, result, took = first.outputs
+    assert (printed.text, result.data["text/plain"]) == ("working\n", "42")
+    assert took.data["text/plain"].startswith("Returned after")
+
+
+def test_an_exception_is_logged_raised_and_saved(tmp_path):
+    with pytest.raises(ZeroDivisionError), nh.NotebookOutput(tmp_path / "log.ipynb") as log:
+        log.run(lambda: 1 / 0)
+    assert nbformat.read(tmp_path / "log.ipynb", 4).cells[0].outputs[0].ename == "ZeroDivisionError"
+
+
+def test_long_output_is_folded_not_lost(tmp_path):
+    log = nh.NotebookOutput()
+    log.run(lambda: print("\n".join(f"line {n}" for n in range(5000))))
+    page = saved(log, tmp_path / "log.ipynb").cells[0].outputs[0].data["text/html"]
+    assert page.index("line 3") < page.index("<details>") < page.index("line 4999")
+
+
+def test_a_page_holds_everything_and_text_stays_text(tmp_path, browser):
+    log, figure = nh.NotebookOutput(), Figure()
+    figure.add_subplot().plot([1, 2])
+    log.h1("Title")
+    log.h2(HOSTILE)
+    log.p(HOSTILE)
+    log.out(HOSTILE)
+    log.table([{HOSTILE: HOSTILE}])
+    log.table(pd.DataFrame({"value": [1.5]}, index=["row"]))
+    log.figure(figure, HOSTILE)
+    log.file(b"content", "../../data.bin")
+    log.subreport("a/../child", lambda child: child.h1("Inside"))
+    page = browser.new_page()
+    page.goto(log.save(tmp_path / "out" / "log.html").as_uri())
+    assert page.locator("script").count() == 0
+    assert page.inner_text("body").count(HOSTILE) == 7  # the contents list the heading too
+    assert page.locator("td").all_inner_texts()[-2:] == ["row", "1.5"]
+    assert page.evaluate("document.querySelector('img').naturalWidth") > 0
+    assert page.locator(f"[id='{page.locator('li a').last.get_attribute('href')[1:]}']").count() == 1
+    page.get_by_text("a/../child").click()
+    assert page.inner_text("h1").strip() == "Inside"
+    written = {path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*") if path.is_file()}
+    assert written == {"out/log.html", "out/log_files/a_.._child.html", "out/log_files/data.bin"}
+
+
+def test_a_script_link_is_refused():
+    with pytest.raises(nh.UsageError, match="a link must be"):
+        nh.NotebookOutput().link("javascript:alert(1)")
