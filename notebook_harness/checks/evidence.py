@@ -11,7 +11,7 @@ import numpy as np
 from notebook_harness.checks.sample import Sample
 from notebook_harness.checks.trial import Trial
 from notebook_harness.core.case import Case
-from notebook_harness.core.result import Agreement, Comparison, ErrorMap, Finding, Result, Status, Table
+from notebook_harness.core.result import Agreement, Comparison, ErrorMap, Finding, Listing, Plot, Result, Status, Table
 from notebook_harness.core.runner import ContractError
 from notebook_harness.cuda import session
 from notebook_harness.cuda.faults import KernelError
@@ -62,6 +62,8 @@ class Evidence:
     comparisons: list[Comparison] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
     agreements: list[Agreement] = field(default_factory=list)
+    plots: list[Plot] = field(default_factory=list)
+    listings: list[Listing] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     unverified: list[str] = field(default_factory=list)
     _maps: list[tuple[tuple[float, ...], ErrorMap]] = field(default_factory=list)
@@ -226,6 +228,8 @@ class Evidence:
             tables=tuple(self.tables),
             error_map=self._maps[0][1] if self._maps else None,
             agreements=tuple(self.agreements),
+            plots=tuple(self.plots),
+            listings=tuple(self.listings),
             notes=tuple(dict.fromkeys(self.notes)),
             unverified=tuple(dict.fromkeys(self.unverified)),
         )

@@ -92,6 +92,32 @@ class Agreement:
 
 
 @dataclass(frozen=True)
+class Series:
+    label: str
+    x: tuple[float, ...]
+    y: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Plot:
+    title: str
+    x_label: str
+    y_label: str
+    series: tuple[Series, ...]
+    log_x: bool = False
+    log_y: bool = False
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A source file with some lines marked. Each mark is a line number, counted from 1."""
+
+    title: str
+    text: str
+    marks: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class Result:
     check: str
     status: Status
@@ -103,6 +129,8 @@ class Result:
     tables: tuple[Table, ...] = field(default=(), repr=False)
     error_map: ErrorMap | None = field(default=None, repr=False)
     agreements: tuple[Agreement, ...] = field(default=(), repr=False)
+    plots: tuple[Plot, ...] = field(default=(), repr=False)
+    listings: tuple[Listing, ...] = field(default=(), repr=False)
     notes: tuple[str, ...] = field(default=(), repr=False)
     unverified: tuple[str, ...] = field(default=(), repr=False)
     seconds: float = field(default=0.0, compare=False, repr=False)

@@ -9,7 +9,7 @@ from matplotlib.colors import LinearSegmentedColormap, LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
-from notebook_harness.core.result import Agreement, ErrorMap
+from notebook_harness.core.result import Agreement, ErrorMap, Plot
 
 _GOOD, _BAD, _GREY = "#2166ac", "#c62828", "#666666"
 #: Ratios of error to allowed error are drawn within these. Exact zeros and infinities sit at the ends.
@@ -22,6 +22,22 @@ def _axes(width: float = 8.6, height: float = 2.9) -> Axes:
     figure = Figure((width, height), dpi=100, facecolor="white")
     axes = figure.add_axes((0.85 / width, 0.55 / height, 1 - 1.05 / width, 1 - 0.7 / height))
     axes.spines[["top", "right"]].set_visible(False)
+    return axes
+
+
+def _literal(text: str) -> str:
+    return text.replace("$", r"\$")
+
+
+def lines(plot: Plot) -> Axes:
+    axes = _axes()
+    for series in plot.series:
+        axes.plot(series.x, series.y, marker="o" if len(series.x) <= 12 else "", label=_literal(series.label))
+    axes.set(xlabel=_literal(plot.x_label), ylabel=_literal(plot.y_label))
+    axes.set(xscale="log" if plot.log_x else "linear", yscale="log" if plot.log_y else "linear")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set(major_formatter=_PLAIN, minor_locator=NullLocator())
+    axes.legend(frameon=False)
     return axes
 
 
@@ -60,7 +76,7 @@ def agreement(series: Sequence[Agreement]) -> Axes:
     axes = _axes(5.2, 3.6)
     axes.axline((0, 0), slope=1, color=_GREY, linestyle="--", linewidth=1)
     for one, marker in zip(series, "os^vDP" * len(series), strict=False):
-        axes.plot(one.expected, one.got, marker, markersize=5, fillstyle="none", label=one.label.replace("$", r"\$"))
+        axes.plot(one.expected, one.got, marker, markersize=5, fillstyle="none", label=_literal(one.label))
     axes.set(xlabel="numeric gradient", ylabel="analytic gradient")
     axes.legend(frameon=False, loc="upper left")
     return axes

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from urllib.parse import quote
 
 from notebook_harness.checks import CHECKS
-from notebook_harness.core.result import Comparison, Finding, Result, Status
+from notebook_harness.core.result import Comparison, Finding, Listing, Result, Status
 from notebook_harness.core.summary import MIME_TYPE, Summary
 from notebook_harness.notebook import markup
 from notebook_harness.notebook.markup import Html, join, tag
@@ -102,8 +102,19 @@ def _write_section(log: NotebookOutput, result: Result) -> None:
     _write_figures(log, result)
     for table in result.tables:
         log.table(table.rows, table.columns, table.title)
+    for listing in result.listings:
+        log.bundle({"text/html": markup.folded(listing.title, marked_source(listing)), "text/plain": listing.title})
     if result.comparisons:
         _write_cases(log, result)
+
+
+def marked_source(listing: Listing) -> Html:
+    lines = []
+    for number, line in enumerate(listing.text.split("\n"), 1):
+        marked = number in listing.marks
+        text = f"{'▶' if marked else ' '}{number:4}  {line}\n"
+        lines.append(tag("b", text, style=f"color: {_RED}") if marked else text)
+    return tag("pre", *lines)
 
 
 def _write_failing_cases(log: NotebookOutput, findings: Sequence[Finding]) -> None:
@@ -117,10 +128,12 @@ def _write_failing_cases(log: NotebookOutput, findings: Sequence[Finding]) -> No
 def _write_figures(log: NotebookOutput, result: Result) -> None:
     cases = _worst_by_case(result.comparisons)
     inexact = any(comparison.ratio for _, comparison in cases)
-    if not (inexact or result.agreements):
+    if not (inexact or result.agreements or result.plots):
         return
     from notebook_harness.notebook import figures
 
+    for plot in result.plots:
+        log.figure(figures.lines(plot), plot.title)
     if inexact:
         caption = "Each case's worst element. The numbers are those of the table below."
         log.figure(figures.error_by_case({number: comparison.ratio for number, comparison in cases}), caption)
