@@ -46,7 +46,17 @@ __all__ = [
 ]
 
 
+#: Names that load something heavy, with the module that holds each. They are imported at first use.
+_LAZY: dict[str, str] = {}
+
+
 def __getattr__(name: str) -> Any:
     if name == "layers":  # loads SciPy
         return importlib.import_module(f"{__name__}.{name}")
+    if name in _LAZY:
+        return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
