@@ -63,7 +63,7 @@ class NotebookOutput:
     ) -> None:
         self.path = Path(path) if path else None
         self.title = title or (self.path.stem if self.path else "notebook")
-        self.display = _in_jupyter() if display is None else display
+        self.display = in_jupyter() if display is None else display
         #: Whether the saved notebook gets a table of contents.
         self.contents = True
         self._entries: list[_Entry | _Attachment] = []
@@ -226,7 +226,7 @@ class NotebookOutput:
             display(data, metadata=_metadata(data), raw=True)
 
 
-def _in_jupyter() -> bool:
+def in_jupyter() -> bool:
     ipython = sys.modules.get("IPython")
     return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from notebook_harness.core.result import Result
+from notebook_harness.core.spec import Spec
 from notebook_harness.core.summary import MIME_TYPE, Summary
 from notebook_harness.errors import UsageError, unknown
 from notebook_harness.files import write_atomically
@@ -17,8 +18,10 @@ _SUFFIXES = (".ipynb", ".html", ".json")
 
 
 class Report:
-    def __init__(self, summary: Summary) -> None:
+    def __init__(self, summary: Summary, spec: Spec | None = None, device: str | None = None) -> None:
         self.summary = summary
+        #: What was validated, and on which device. A report that was loaded from a file has neither.
+        self.spec, self.device = spec, device
 
     @property
     def name(self) -> str:
