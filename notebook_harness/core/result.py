@@ -106,6 +106,8 @@ class Plot:
     series: tuple[Series, ...]
     log_x: bool = False
     log_y: bool = False
+    #: Plots of one group are drawn as the panels of one figure, with the group as its caption.
+    group: str = ""
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,47 @@ class Listing:
     title: str
     text: str
     marks: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Repeated calls of one thing. Time spent on the emulator is never recorded."""
+
+    #: "forward", "backward" or "reference".
+    subject: str
+    case: str
+    #: "CPU" for the wall clock, or a GPU's name for event times.
+    device: str
+    #: In seconds.
+    median: float
+    #: The interquartile range, in seconds.
+    spread: float
+    fastest: float
+    repeats: int
+    #: The sub-layer that was timed, if not the whole.
+    part: str = ""
+
+
+@dataclass(frozen=True)
+class Box:
+    """One box of a diagram, with an arrow from each of its sources, which are earlier boxes."""
+
+    name: str
+    #: What it computes; empty for an input.
+    label: str = ""
+    sources: tuple[str, ...] = ()
+    is_output: bool = False
+
+
+@dataclass(frozen=True)
+class Exhibits:
+    """What a layer shows of itself at the head of its report."""
+
+    tables: tuple[Table, ...] = ()
+    plots: tuple[Plot, ...] = ()
+    diagram: tuple[Box, ...] = ()
+    #: What no check can reach, given how the layer is built.
+    unverified: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -131,8 +174,11 @@ class Result:
     agreements: tuple[Agreement, ...] = field(default=(), repr=False)
     plots: tuple[Plot, ...] = field(default=(), repr=False)
     listings: tuple[Listing, ...] = field(default=(), repr=False)
+    timings: tuple[Timing, ...] = field(default=(), repr=False)
     notes: tuple[str, ...] = field(default=(), repr=False)
     unverified: tuple[str, ...] = field(default=(), repr=False)
+    #: The check measures and doesn't judge, so its pass is no evidence that the layer is right.
+    informs: bool = field(default=False, repr=False)
     seconds: float = field(default=0.0, compare=False, repr=False)
 
     @property

@@ -9,7 +9,7 @@ import typing
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from notebook_harness.core.result import Result, Status
+from notebook_harness.core.result import Exhibits, Result, Status
 from notebook_harness.errors import UsageError
 
 FORMAT_VERSION = 1
@@ -30,6 +30,7 @@ class Summary:
     versions: dict[str, str] = field(default_factory=dict)
     #: What the command line would take to validate this again; empty for a layer that lives in memory.
     target: str = ""
+    exhibits: Exhibits = field(default_factory=Exhibits)
 
     @property
     def failures(self) -> list[Result]:
@@ -37,18 +38,29 @@ class Summary:
 
     @property
     def ok(self) -> bool:
-        return not self.failures and any(result.status == Status.PASSED for result in self.results)
+        """A check that only informs can't stand in for judging checks that found nothing to compare."""
+        deciding = [result for result in self.results if not result.informs] or self.results
+        return not self.failures and any(result.status == Status.PASSED for result in deciding)
+
+    @property
+    def only_measured(self) -> bool:
+        """No check that judges was asked for."""
+        return all(result.informs for result in self.results)
 
     @property
     def unverified(self) -> list[str]:
-        listed = [item for result in self.results for item in result.unverified]
+        listed = [item for source in (*self.results, self.exhibits) for item in source.unverified]
         return list(dict.fromkeys([*listed, *(f"{check}: not run" for check in self.not_run)]))
 
     @property
     def verdict(self) -> str:
         counts = {status: sum(result.status == status for result in self.results) for status in Status}
         tally = ", ".join(f"{count} {status}" for status, count in counts.items() if count)
-        word = "ok" if self.ok else "NOT OK" if self.failures else "NOT OK, since nothing passed"
+        if self.ok:
+            word = "measured, but NOT VERIFIED" if self.only_measured else "ok"
+        else:
+            measured = any(result.status == Status.PASSED for result in self.results)
+            word = "NOT OK" if self.failures else f"NOT OK, since nothing {'was verified' if measured else 'passed'}"
         return f"{self.name} is {word}: {tally}" + "".join(f"; {allowance}" for allowance in self.allowances)
 
     def to_json(self) -> dict[str, Any]:
