@@ -18,6 +18,10 @@ class Check:
     name: str
     heading: str
     run: Callable[[Trial], Result]
+    #: It measures and doesn't judge, so its pass verifies nothing.
+    informs: bool = False
+    #: It runs only when `checks=` or `require=` names it.
+    on_request: bool = False
 
     @property
     def purpose(self) -> str:
