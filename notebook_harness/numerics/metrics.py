@@ -47,6 +47,7 @@ _FORMULAS: dict[tuple[str, ...], _Formula] = {
     ("maximum", "maximum absolute"): lambda a, b, _: np.abs(a - b).max(),
     ("maximum relative",): lambda a, b, eps: _relative(a, b, eps).max(),
 }
+METRICS = tuple(names[0] for names in _FORMULAS)
 _NAMES = {name: names for names in _FORMULAS for name in names}
 _FULL_WORDS = {
     "average": "mean",
