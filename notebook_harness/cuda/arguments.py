@@ -3,7 +3,10 @@
 import ctypes
 import functools
 import numbers
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -11,6 +14,8 @@ from numpy.lib.array_utils import byte_bounds
 from notebook_harness.cuda.signature import Parameter
 from notebook_harness.errors import UsageError
 from notebook_harness.numerics.floats import dtype_of, is_float
+
+_POINTER_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -20,8 +25,11 @@ class Buffer:
     name: str
     host: int
     size: int
-    writable: bool
-    itemsize: int
+    writable: bool = True
+    itemsize: int = 1
+    dtype: str = ""
+    #: Every parameter that points into it is a pointer to const.
+    const: bool = False
 
     def bytes(self) -> np.ndarray:
         if not self.size:
@@ -31,85 +39,184 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Pointer:
+    """Where in the parameter block an address goes, and what it points at."""
+
+    position: int
     buffer: int
     offset: int
 
 
-def bind(
-    kernel: str, parameters: tuple[Parameter, ...], values: tuple[object, ...]
-) -> tuple[list[Buffer], list[Pointer | bytes]]:
-    """Checks and converts the arguments. The caller must keep `values` alive while it uses the buffers."""
+@dataclass(frozen=True)
+class Arguments:
+    #: The parameter block, with its pointers still null.
+    block: bytes
+    buffers: list[Buffer]
+    pointers: list[Pointer]
+
+    def pack(self, addresses: list[int]) -> bytes:
+        """The parameter block, given the device address of each buffer."""
+        packed = bytearray(self.block)
+        for pointer in self.pointers:
+            address = addresses[pointer.buffer] + pointer.offset
+            packed[pointer.position : pointer.position + _POINTER_BYTES] = address.to_bytes(_POINTER_BYTES, "little")
+        return bytes(packed)
+
+
+@contextmanager
+def bound(kernel: str, parameters: tuple[Parameter, ...], values: tuple[object, ...]) -> Iterator[Arguments]:
+    """Checks and converts the arguments. Tensors on a GPU are copied to the host, and back afterwards."""
 
     def declaration() -> str:
         return f"{kernel}({', '.join(map(str, parameters))})"
 
     if len(values) != len(parameters):
         raise UsageError(f"{declaration()} takes {len(parameters)} arguments, but got {len(values)}")
-    arguments: list[Pointer | bytes] = [bytes(parameter.size) for parameter in parameters]
-    views = {}
+    packer = _Packer()
     for position, (parameter, value) in enumerate(zip(parameters, values, strict=True)):
         try:
-            if not parameter.pointer:
-                arguments[position] = _by_value(parameter, value)
-            elif value is not None:
-                views[position] = _locate(parameter, value)
+            packer.add(parameter, value)
         except UsageError as error:
             raise UsageError(f"argument {position} ({parameter.name}) of {declaration()} {error}") from None
-    buffers: list[Buffer] = []
-    for position, (buffer, start) in sorted(views.items(), key=lambda item: item[1][0].host):
-        last = buffers[-1] if buffers else None
-        if last and buffer.size and buffer.host < last.host + last.size:
-            size = max(last.size, buffer.host + buffer.size - last.host)
-            name = f"{last.name}/{buffer.name}"
-            buffers[-1] = replace(last, name=name, size=size, writable=last.writable or buffer.writable)
+    yield packer.arguments()
+    for storage, copy in packer.copies.values():
+        storage.copy_(copy)
+
+
+class _Packer:
+    def __init__(self) -> None:
+        self.block = bytearray()
+        #: For each pointer: its place in the block, its allocation, and the address of its first element.
+        self.views: list[tuple[int, Buffer, int]] = []
+        self.copies: dict[int, tuple[Any, Any]] = {}
+
+    def add(self, parameter: Parameter, value: object) -> None:
+        self._align(parameter.align)
+        if parameter.pointer:
+            self._add_pointer(parameter, value)
+        elif isinstance(value, tuple):
+            self._add_fields(parameter, value)
         else:
-            buffers.append(buffer)
-        arguments[position] = Pointer(len(buffers) - 1, start - buffers[-1].host)
-    return buffers, arguments
+            self.block += _by_value(parameter, value)
+
+    def _align(self, alignment: int) -> None:
+        self.block += bytes(-len(self.block) % alignment)
+
+    def _add_pointer(self, parameter: Parameter, value: object) -> None:
+        if value is not None:
+            buffer, start = self._locate_tensor(parameter, value) if _is_tensor(value) else _locate(parameter, value)
+            if not _fits(parameter.dtype, buffer.dtype):
+                advice = f"Convert it with {'.to' if _is_tensor(value) else '.astype'}()."
+                raise UsageError(f"must be a {parameter.dtype} array, but got {buffer.dtype}. {advice}")
+            self.views.append((len(self.block), buffer, start))
+        self.block += bytes(_POINTER_BYTES)
+
+    def _add_fields(self, parameter: Parameter, fields: tuple[object, ...]) -> None:
+        """Lays out a struct as C does."""
+        start = len(self.block)
+        for number, field in enumerate(fields):
+            if isinstance(field, np.generic):
+                self._align(field.dtype.alignment)
+                self.block += field.tobytes()
+            elif isinstance(field, numbers.Number):
+                raise UsageError(f"needs a type for field {number}, as in np.int32(3) or np.float32(0.5)")
+            else:
+                self._align(_POINTER_BYTES)
+                self._add_pointer(replace(parameter, name=f"field {number} of {parameter.name}", dtype=""), field)
+        self._align(parameter.align)
+        if (size := len(self.block) - start) != parameter.size:
+            raise UsageError(f"takes {parameter.size} bytes, but these fields take {size}")
+
+    def _locate_tensor(self, parameter: Parameter, tensor: Any) -> tuple[Buffer, int]:
+        if tensor.is_meta or str(tensor.layout) != "torch.strided":
+            raise UsageError("must be a dense tensor that holds data")
+        storage, itemsize = tensor.untyped_storage(), tensor.element_size()
+        if not tensor.is_cpu:
+            if storage.data_ptr() not in self.copies:
+                self.copies[storage.data_ptr()] = storage, storage.cpu()
+            storage = self.copies[storage.data_ptr()][1]
+        size, offset = (storage.nbytes(), tensor.storage_offset() * itemsize) if tensor.numel() else (0, 0)
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        host = storage.data_ptr()
+        return Buffer(parameter.name, host, size, True, itemsize, dtype, parameter.const), host + offset
+
+    def arguments(self) -> Arguments:
+        """Arguments that share memory share a buffer."""
+        buffers: list[Buffer] = []
+        pointers = []
+        for position, buffer, start in sorted(self.views, key=lambda view: (not view[1].size, view[1].host)):
+            last = buffers[-1] if buffers else None
+            if last and buffer.size and buffer.host < last.host + last.size:
+                buffers[-1] = replace(
+                    last,
+                    name=f"{last.name}/{buffer.name}",
+                    size=max(last.size, buffer.host + buffer.size - last.host),
+                    writable=last.writable or buffer.writable,
+                    const=last.const and buffer.const,
+                )
+            else:
+                buffers.append(buffer)
+            pointers.append(Pointer(position, len(buffers) - 1, start - buffers[-1].host))
+        return Arguments(bytes(self.block), buffers, pointers)
+
+
+def _is_tensor(value: object) -> bool:
+    return hasattr(value, "untyped_storage")
 
 
 def _locate(parameter: Parameter, value: object) -> tuple[Buffer, int]:
     """The allocation that `value` is a view of, and the address of its first element."""
     if not isinstance(value, np.ndarray):
-        raise UsageError(f"must be an array, or None for a null pointer; got {type(value).__name__}")
-    if value.dtype.hasobject or not value.dtype.isnative or not _fits(parameter.dtype, value.dtype):
-        wanted = parameter.dtype or "plain"
-        raise UsageError(f"must be a {wanted} array, but got {value.dtype}. Convert it with .astype().")
-    owner: object = value
-    low, high = byte_bounds(value)
-    while (owner := getattr(owner, "base", None)) is not None:  # as_strided puts a non-array in the chain
-        if isinstance(owner, np.ndarray):
-            low, high = byte_bounds(owner)
-    size = high - low if value.size else 0
-    start = value.ctypes.data if value.size else low
-    return Buffer(parameter.name, low, size, value.flags.writeable, value.itemsize), start
+        raise UsageError(f"must be an array or a tensor, or None for a null pointer; got {type(value).__name__}")
+    if value.dtype.hasobject or not value.dtype.isnative:
+        raise UsageError(f"must be a plain array in native byte order, but got {value.dtype}. Use .astype().")
+    base: object = value
+    owner = value
+    while (base := getattr(base, "base", None)) is not None:  # as_strided puts a non-array in the chain
+        if isinstance(base, np.ndarray):
+            owner = base
+    start = value.ctypes.data
+    low, high = (start, start + value.nbytes) if value.flags.owndata else byte_bounds(owner)
+    size, start = (high - low, start) if value.size else (0, low)
+    writable = value.flags.writeable
+    return Buffer(parameter.name, low, size, writable, value.itemsize, _name(value.dtype), parameter.const), start
 
 
 @functools.cache
-def _fits(declared: str, given: np.dtype) -> bool:
+def _name(dtype: np.dtype) -> str:
+    """NumPy takes microseconds to work this out."""
+    return dtype.name
+
+
+def _fits(declared: str, given: str) -> bool:
     """Signedness may differ, as it may in a C cast; kind and width may not."""
-    names = declared.removeprefix("u"), given.name.removeprefix("u")
+    names = declared.removeprefix("u"), given.removeprefix("u")
     return names[0] in ("", names[1]) or names == ("int8", "bool")
 
 
-def _by_value(parameter: Parameter, value: object) -> bytes:
+@functools.cache
+def _integer_range(dtype: np.dtype) -> tuple[int, int]:
+    return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
+def _by_value(parameter: Parameter, value: Any) -> bytes:
     dtype = dtype_of(parameter.dtype or np.uint8)
     if not parameter.dtype or dtype.itemsize != parameter.size:
         content = bytes(value) if isinstance(value, bytes | ctypes.Structure) else b""
         if isinstance(value, np.ndarray | np.generic):
             content = value.tobytes()
         if len(content) != parameter.size:
-            raise UsageError(f"must be {parameter.size} bytes: a NumPy record, a ctypes structure or bytes")
+            kinds = "a tuple of its fields, a NumPy record, a ctypes structure or bytes"
+            raise UsageError(f"must be {parameter.size} bytes: {kinds}")
         return content
-    if isinstance(value, np.ndarray) and value.ndim == 0:
-        value = value[()]
+    if getattr(value, "ndim", None) == 0:
+        value = value.item() if _is_tensor(value) else value[()]
     if is_float(dtype):
         if not isinstance(value, numbers.Real) and not (isinstance(value, np.generic) and is_float(value.dtype)):
             raise UsageError(f"must be a number, but got {type(value).__name__}")
         return np.array(value).astype(dtype).tobytes()
-    if not isinstance(value, numbers.Integral | np.bool_):
+    if not isinstance(value, int | np.integer | np.bool_):
         raise UsageError(f"must be an integer, but got {type(value).__name__}")
-    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    low, high = _integer_range(dtype)
     if not low <= int(value) <= high:
         raise UsageError(f"must lie in [{low}, {high}], but got {value}")
-    return np.array(int(value), dtype).tobytes()
+    return int(value).to_bytes(parameter.size, "little", signed=low < 0)

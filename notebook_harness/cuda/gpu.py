@@ -77,7 +77,7 @@ def _run(driver: Any, launch: Launch) -> float:
     function = _modules[launch.kernel].get_function(launch.kernel.entry)
     if launch.shared:  # needed once static and dynamic together pass 48 kB, and harmless below
         function.set_attribute(driver.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, launch.shared)
-    images = [np.pad(buffer.bytes(), _GUARD_BYTES, constant_values=_GUARD_VALUE) for buffer in launch.buffers]
+    images = [np.pad(buffer.bytes(), _GUARD_BYTES, constant_values=_GUARD_VALUE) for buffer in launch.arguments.buffers]
     with ExitStack() as stack:
         allocations = []
         for image in images:
@@ -85,7 +85,7 @@ def _run(driver: Any, launch: Launch) -> float:
             stack.callback(allocations[-1].free)
             driver.memcpy_htod(allocations[-1], image)
         # One block of bytes, by value: PyCUDA would neither align structs nor pack a float16.
-        packed = np.frombuffer(launch.pack([int(a) + _GUARD_BYTES for a in allocations]), np.uint8)
+        packed = np.frombuffer(launch.arguments.pack([int(a) + _GUARD_BYTES for a in allocations]), np.uint8)
         start, end = driver.Event(), driver.Event()
         start.record()
         function(*([packed] if packed.size else []), grid=launch.grid, block=launch.block, shared=launch.shared)
@@ -99,7 +99,7 @@ def _run(driver: Any, launch: Launch) -> float:
 
 def _copy_back(launch: Launch, images: list[np.ndarray]) -> None:
     faults = []
-    for buffer, image in zip(launch.buffers, images, strict=True):
+    for buffer, image in zip(launch.arguments.buffers, images, strict=True):
         before, content, after = np.split(image, [_GUARD_BYTES, _GUARD_BYTES + buffer.size])
         if (before != _GUARD_VALUE).any() or (after != _GUARD_VALUE).any():
             faults.append(Fault("out of bounds", f"on the GPU, {launch.kernel.name} wrote outside {buffer.name}"))

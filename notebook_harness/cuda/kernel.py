@@ -61,7 +61,7 @@ class Kernel:
         return slot[0]
 
     def __call__(self, *args: object, block: Any, grid: Any = 1, shared: int = 0) -> None:
-        """Launches the kernel and waits for it. Arrays are updated in place."""
+        """Launches the kernel and waits for it. Arrays and tensors are updated in place."""
         now = session.current()
         record = session.LaunchRecord(
             self.source.name, session.choose_device(), now.case, dim3("grid", grid), dim3("block", block)
@@ -70,10 +70,10 @@ class Kernel:
             now.log.append(record)
         try:
             compiled = self.compile()
-            bound = arguments.bind(compiled.name, compiled.parameters, args)
-            launch = Launch(compiled, record.grid, record.block, operator.index(shared), *bound)
-            launch.check_limits()
-            (_on_gpu if record.device == "cuda" else _on_emulator)(launch, record)
+            with arguments.bound(compiled.name, compiled.parameters, args) as bound:
+                launch = Launch(compiled, record.grid, record.block, operator.index(shared), bound)
+                launch.check_limits()
+                (_on_gpu if record.device == "cuda" else _on_emulator)(launch, record)
             record.ran = True
         except KernelError as error:
             record.faults = error.faults
@@ -99,10 +99,11 @@ def _on_emulator(launch: Launch, record: session.LaunchRecord) -> None:
 
 def _on_gpu(launch: Launch, record: session.LaunchRecord) -> None:
     """An illegal access kills the GPU's context for the whole process, so rehearse on copies first."""
-    copies = [buffer.bytes().copy() for buffer in launch.buffers]
-    spares = [replace(buffer, host=copy.ctypes.data) for buffer, copy in zip(launch.buffers, copies, strict=True)]
+    buffers = launch.arguments.buffers
+    copies = [buffer.bytes().copy() for buffer in buffers]
+    spares = [replace(buffer, host=copy.ctypes.data) for buffer, copy in zip(buffers, copies, strict=True)]
     try:
-        _on_emulator(replace(launch, buffers=spares), record)
+        _on_emulator(replace(launch, arguments=replace(launch.arguments, buffers=spares)), record)
     except IncompleteError as error:
         record.unchecked = str(error)
     record.gpu_seconds = gpu.run(launch)

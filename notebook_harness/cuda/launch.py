@@ -3,11 +3,10 @@
 import math
 import operator
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from notebook_harness.cuda.arguments import Buffer, Pointer
+from notebook_harness.cuda.arguments import Arguments
 from notebook_harness.cuda.faults import Fault, KernelError
 from notebook_harness.cuda.source import Compiled
 from notebook_harness.errors import UsageError
@@ -28,18 +27,7 @@ class Launch:
     grid: Dim3
     block: Dim3
     shared: int
-    buffers: list[Buffer]
-    arguments: list[Pointer | bytes]
-
-    def pack(self, addresses: Sequence[int]) -> bytes:
-        """The parameter block, given the device address of each buffer."""
-        packed = bytearray()
-        for parameter, argument in zip(self.kernel.parameters, self.arguments, strict=True):
-            packed += bytes(-len(packed) % parameter.align)
-            if isinstance(argument, Pointer):
-                argument = (addresses[argument.buffer] + argument.offset).to_bytes(8, "little")
-            packed += argument
-        return bytes(packed)
+    arguments: Arguments
 
     def check_limits(self, static_shared: int = 0, launch_bound: int = _MAX_THREADS) -> None:
         broken = [

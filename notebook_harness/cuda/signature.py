@@ -21,6 +21,7 @@ class Parameter:
     dtype: str
     size: int
     align: int
+    const: bool = False
 
     def __str__(self) -> str:
         type_ = self.dtype or ("void" if self.pointer else f"struct[{self.size} bytes]")
@@ -40,7 +41,9 @@ def decode(mangled: str, names: list[str]) -> tuple[Parameter, ...]:
     for name, code in zip(names, codes, strict=True):
         kind, bits = _KINDS[code & 7], 8 * (code >> 3 & 31)
         dtype = kind if kind in ("", "bool") else f"{kind}{bits}"
-        parameters.append(Parameter(name, bool(code >> 8 & 1), dtype, code >> 18, code >> 9 & 511))
+        parameters.append(
+            Parameter(name, bool(code >> 8 & 1), dtype, code >> 19, code >> 9 & 511, bool(code >> 18 & 1))
+        )
     return tuple(parameters)
 
 

@@ -8,13 +8,12 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from notebook_harness.cuda.arguments import Buffer, Pointer
+from notebook_harness.cuda.arguments import Arguments, Buffer, Pointer
 from notebook_harness.cuda.emulator.device import Loaded
 from notebook_harness.cuda.emulator.parser import parse
 from notebook_harness.cuda.emulator.ptx import pack
 from notebook_harness.cuda.faults import KernelError
 from notebook_harness.cuda.launch import Launch
-from notebook_harness.cuda.signature import Parameter
 from notebook_harness.cuda.source import Compiled
 
 
@@ -105,20 +104,21 @@ class _Function:
         offsets, size = pack(parse(self.text).functions[self.entry].parameters)
         assert len(packed) == size, "the parameter block has the wrong size"
         buffers = [Buffer("device memory", array.ctypes.data, array.size, True, 1) for array in driver.memory.values()]
-        parameters = tuple(Parameter(variable.name, False, "", variable.size, variable.align) for variable in offsets)
-        values = [self._as_pointer(packed[start : start + variable.size]) for variable, start in offsets.items()]
-        compiled = Compiled(self.entry, self.entry, parameters, self.text, {}, {})
+        pointers = [
+            p for variable, start in offsets.items() if variable.size == 8 for p in self._pointer(packed, start)
+        ]
+        compiled = Compiled(self.entry, self.entry, (), self.text, {}, {})
+        launch = Launch(compiled, grid, block, shared, Arguments(packed, buffers, pointers))
         driver.events.append("launch")
         driver.launches += 1
         try:
-            Loaded(self.text, self.entry).run(Launch(compiled, grid, block, shared, buffers, values), "forward", 0)
+            Loaded(self.text, self.entry).run(launch, "forward", 0)
         except KernelError:
             driver.dead = True  # it shows at the next synchronise
         driver.tamper()
 
-    def _as_pointer(self, value):
-        number = int.from_bytes(value, "little")
+    def _pointer(self, packed, start):
+        number = int.from_bytes(packed[start : start + 8], "little")
         for position, (address, array) in enumerate(self.driver.memory.items()):
-            if len(value) == 8 and 0 <= number - address < array.size:
-                return Pointer(position, number - address)
-        return value
+            if 0 <= number - address < array.size:
+                yield Pointer(start, position, number - address)

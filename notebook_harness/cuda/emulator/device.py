@@ -62,13 +62,13 @@ class Loaded:
 
     def run(self, launch: Launch, order: str, seed: int) -> None:
         launch.check_limits(sum(static.size for static in self._shared), self.program.max_threads)
-        if len(launch.buffers) > _MAX_BUFFERS:
+        if len(launch.arguments.buffers) > _MAX_BUFFERS:
             raise UnsupportedError(f"the emulator takes at most {_MAX_BUFFERS} arrays in one launch")
         threads = math.prod(launch.block)
-        addresses = [state.base_address(C.FIRST_FAR_ALLOCATION + i) for i in range(len(launch.buffers))]
+        addresses = [state.base_address(C.FIRST_FAR_ALLOCATION + i) for i in range(len(launch.arguments.buffers))]
         shared_bytes = sum(aligned(size, 16) for size in (launch.shared, *(s.size for s in self._shared)))
         memory = {
-            "parameters": np.frombuffer(launch.pack(addresses), np.uint8),
+            "parameters": np.frombuffer(launch.arguments.pack(addresses), np.uint8),
             "shared": np.empty(shared_bytes, np.uint8),
             "frames": np.empty(threads * self.program.frame_bytes, np.uint8),
             "locals": np.full(threads * self.program.local_bytes, _UNWRITTEN, np.uint8),
@@ -76,7 +76,7 @@ class Loaded:
             "order": _thread_order(threads, order, seed),
         }
         first_block, block_stride = _block_order(math.prod(launch.grid), order, seed)
-        budget = _BRANCHES_PER_BLOCK + _BRANCHES_PER_BYTE * sum(buffer.size for buffer in launch.buffers)
+        budget = _BRANCHES_PER_BLOCK + _BRANCHES_PER_BYTE * sum(buffer.size for buffer in launch.arguments.buffers)
         shared = state.Launch(
             **{name: array.ctypes.data for name, array in memory.items()},
             kernel=self._address,
@@ -105,7 +105,7 @@ class Loaded:
             C.LOCAL_ALLOCATION: Buffer("local memory", 0, 0, True, 1),
             C.PARAMETER_ALLOCATION: Buffer("the parameters", parameters.ctypes.data, parameters.size, False, 1),
             C.DYNAMIC_ALLOCATION: Buffer("dynamic shared memory", shared.ctypes.data, launch.shared, True, 1),
-            **dict(enumerate(launch.buffers, C.FIRST_FAR_ALLOCATION)),
+            **dict(enumerate(launch.arguments.buffers, C.FIRST_FAR_ALLOCATION)),
         }
         host = shared.ctypes.data + aligned(launch.shared, 16)
         for static in self._shared:

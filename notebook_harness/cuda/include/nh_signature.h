@@ -31,12 +31,16 @@ template <class nh_T> struct nh_bare<const nh_T> : nh_element<nh_T> {};
 template <class nh_T> struct nh_bare<volatile nh_T> : nh_element<nh_T> {};
 template <class nh_T> struct nh_bare<const volatile nh_T> : nh_element<nh_T> {};
 
-// Bits 0-2: kind. 3-7: bytes of an element. 8: pointer. 9-17: alignment. 18 up: bytes of the parameter.
+// Bits 0-2: kind. 3-7: bytes of an element. 8: pointer. 9-17: alignment. 18: points to const.
+// 19 up: bytes of the parameter.
 template <class nh_T> struct nh_parameter {
-  static constexpr long long nh_code = nh_bare<nh_T>::nh_code | alignof(nh_T) << 9 | sizeof(nh_T) << 18;
+  static constexpr long long nh_code = nh_bare<nh_T>::nh_code | alignof(nh_T) << 9 | sizeof(nh_T) << 19;
 };
 template <class nh_T> struct nh_parameter<nh_T*> {
-  static constexpr long long nh_code = nh_bare<nh_T>::nh_code | 1 << 8 | 8 << 9 | 8 << 18;
+  static constexpr long long nh_code = nh_bare<nh_T>::nh_code | 1 << 8 | 8 << 9 | 8 << 19;
+};
+template <class nh_T> struct nh_parameter<const nh_T*> {
+  static constexpr long long nh_code = nh_parameter<nh_T*>::nh_code | 1 << 18;
 };
 template <class nh_T> struct nh_parameter<nh_T* __restrict__> : nh_parameter<nh_T*> {};
 

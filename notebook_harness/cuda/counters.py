@@ -1,0 +1,41 @@
+"""What a launch did, counted by the emulator. The figures are the same on any machine."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Counts:
+    #: Bytes that threads asked of global memory. An atomic counts as a read and a write.
+    bytes_read: int = 0
+    bytes_written: int = 0
+    #: A fused multiply-add counts as two.
+    flops: int = 0
+    #: Global loads, stores and atomics of whole warps, and the 32-byte sectors that they touched.
+    requests: int = 0
+    sectors: int = 0
+    shared_requests: int = 0
+    #: The extra passes that shared-memory requests needed, because lanes wanted different words of one bank.
+    bank_conflicts: int = 0
+
+    @property
+    def bytes_moved(self) -> int:
+        return self.bytes_read + self.bytes_written
+
+    @property
+    def sectors_per_request(self) -> float:
+        """4 when a warp reads consecutive floats, 32 when each lane reads elsewhere."""
+        return self.sectors / self.requests if self.requests else 0.0
+
+
+@dataclass(frozen=True)
+class LineCounts(Counts):
+    #: `file:line`
+    place: str = ""
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class Counters(Counts):
+    """A launch's totals, and each source line's share."""
+
+    lines: tuple[LineCounts, ...] = ()
