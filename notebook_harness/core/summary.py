@@ -17,6 +17,20 @@ MIME_TYPE = f"application/vnd.notebook-harness.report.v{FORMAT_VERSION}+json"
 
 
 @dataclass(frozen=True)
+class PartSummary:
+    """One call of one layer of a model."""
+
+    #: Empty for the model itself.
+    name: str
+    kind: str
+    shapes: str = ""
+    depth: int = 0
+    #: Of one forward call, its own parts included.
+    seconds: float = 0.0
+    results: tuple[Result, ...] = ()
+
+
+@dataclass(frozen=True)
 class Summary:
     name: str
     results: tuple[Result, ...]
@@ -31,6 +45,8 @@ class Summary:
     #: What the command line would take to validate this again; empty for a layer that lives in memory.
     target: str = ""
     exhibits: Exhibits = field(default_factory=Exhibits)
+    #: The layers of a whole model, in the order of their calls.
+    parts: tuple[PartSummary, ...] = ()
 
     @property
     def failures(self) -> list[Result]:

@@ -21,7 +21,7 @@ def badge(status: Status) -> Html:
     return tag("b", status, style=f"color: {_COLOURS.get(status, _RED)}")
 
 
-def _banner(text: str, ok: bool) -> Html:
+def banner(text: str, ok: bool) -> Html:
     colour = _GREEN if ok else _RED
     return tag(
         "p",
@@ -48,7 +48,7 @@ def _overview(summary: Summary, linked: bool) -> Html:
         for result in _failures_first(summary)
     ]
     unverified = [tag("p", tag("b", "Unverified")), markup.bullets(summary.unverified)] if summary.unverified else []
-    return join([_banner(summary.verdict, summary.ok), markup.table(("check", "status", "finding"), rows), *unverified])
+    return join([banner(summary.verdict, summary.ok), markup.table(("check", "status", "finding"), rows), *unverified])
 
 
 def brief_html(summary: Summary) -> Html:
@@ -212,7 +212,7 @@ def write_index(log: NotebookOutput, summaries: Mapping[str, Summary]) -> None:
         ]
     verdict_text = f"{good} of {len(summaries)} layers are ok"
     log.h1("Layer reports")
-    log.bundle({"text/html": _banner(verdict_text, good == len(summaries)), "text/plain": verdict_text})
+    log.bundle({"text/html": banner(verdict_text, good == len(summaries)), "text/plain": verdict_text})
     log.table(rows, ("layer", "verdict", *checks, "files"))
     if problems:
         log.bundle({"text/html": markup.bullets(problems), "text/plain": f"{len(problems)} failures"})
