@@ -21,24 +21,28 @@ from notebook_harness.validation.validate import validate
 
 if TYPE_CHECKING:
     from notebook_harness import layers
+    from notebook_harness.layers.strategy import Implementation, NotOptimisedWarning, Strategy
 
 __all__ = [
     "CompileError",
     "Function",
     "Gradients",
     "Graph",
+    "Implementation",
     "IncompleteError",
     "Input",
     "Kernel",
     "KernelError",
     "Known",
     "Layer",
+    "NotOptimisedWarning",
     "NotebookOutput",
     "Part",
     "Report",
     "Result",
     "Spec",
     "Status",
+    "Strategy",
     "UsageError",
     "empty",
     "layers",
@@ -47,7 +51,11 @@ __all__ = [
 
 
 #: Names that load something heavy, with the module that holds each. They are imported at first use.
-_LAZY: dict[str, str] = {}
+_LAZY: dict[str, str] = {
+    "NotOptimisedWarning": "layers.strategy",
+    "Implementation": "layers.strategy",
+    "Strategy": "layers.strategy",
+}
 
 
 def __getattr__(name: str) -> Any:

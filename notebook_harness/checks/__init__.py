@@ -18,7 +18,7 @@ class Check:
     name: str
     heading: str
     run: Callable[[Trial], Result]
-    #: It measures and doesn't judge, so its pass verifies nothing.
+    #: It measures and doesn't judge, so its pass verifies nothing. Reports run it; `validate` does if asked.
     informs: bool = False
     #: It runs only when `checks=` or `require=` names it.
     on_request: bool = False
