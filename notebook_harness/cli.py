@@ -1,7 +1,9 @@
 """The `notebook-harness` command. Exit status: 0 all ok, 1 not ok, 2 a wrong call."""
 
-import os
-from collections.abc import Iterator
+import functools
+import signal
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
@@ -11,17 +13,17 @@ import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.text import Text
 
-from notebook_harness.checks.trial import Trial
-from notebook_harness.core.spec import Spec
 from notebook_harness.core.summary import Summary
 from notebook_harness.cuda.session import choose_device
 from notebook_harness.errors import UsageError
+from notebook_harness.runs import workers
 from notebook_harness.runs.doctor import diagnose
-from notebook_harness.runs.execution import Job
-from notebook_harness.runs.reports import INDEX, write_reports
+from notebook_harness.runs.limits import DEFAULT_SECONDS, Limits
+from notebook_harness.runs.planning import INDEX, check_in, make_plan
+from notebook_harness.runs.reports import alone_in, write_reports
 from notebook_harness.runs.request import Request
-from notebook_harness.runs.targets import resolve_all
-from notebook_harness.validation.validate import run, selected_checks
+from notebook_harness.runs.sandbox import Sandbox
+from notebook_harness.validation.report import Report
 
 app = typer.Typer(
     help="Is this layer right? Exit status: 0 all ok, 1 not ok, 2 a wrong call.",
@@ -39,6 +41,15 @@ Seed = Annotated[int | None, typer.Option(min=0, help="The seed of every case. D
 Checks = Annotated[str | None, typer.Option(metavar="A,B", help="Run only these checks.")]
 CaseId = Annotated[str | None, typer.Option("--case", metavar="ID", help="Run only this case.")]
 Device = Annotated[str | None, typer.Option(help="auto, cuda or emulator. Default: NOTEBOOK_HARNESS_DEVICE, or auto.")]
+Jobs = Annotated[int | None, typer.Option(min=1, help="Notebooks to run at once. Default: one per core, up to 8.")]
+Timeout = Annotated[
+    int | None, typer.Option(min=1, metavar="SECONDS", help=f"The time limit of a layer. Default: {DEFAULT_SECONDS}.")
+]
+Memory = Annotated[
+    float | None,
+    typer.Option(min=0.01, metavar="GIB", help="The memory limit of a layer. Default: half the machine's."),
+]
+Template = Annotated[Path | None, typer.Option(metavar="FILE.ipynb", help="Your own notebook, to run for each layer.")]
 
 
 def _say(text: str) -> None:
@@ -51,39 +62,59 @@ def _say(text: str) -> None:
 
 
 @contextmanager
-def _wrong_calls_exit() -> Iterator[None]:
+def _running() -> Iterator[None]:
+    """Ends with a message, and no traceback, on a wrong call, a failing disk or a signal to stop."""
+
+    def stop(number: int, _: object) -> None:
+        typer.echo(f"stopped by {signal.Signals(number).name}", err=True)
+        raise SystemExit(128 + number)
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, stop) for number in numbers}
     try:
         yield
     except (UsageError, OSError) as error:
         typer.echo(f"error: {error}", err=True)
         raise typer.Exit(2) from None
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
-def _requests(
-    targets: list[str] | None, seed: int | None, checks: str | None, case: str | None, device: str | None
-) -> list[tuple[Request, Spec]]:
-    """Every mistake in the call shows here, before anything runs."""
-    choose_device(device)
-    names = None if checks is None else [name.strip() for name in checks.split(",") if name.strip()]
-    found = []
-    for target in resolve_all(targets or []):
-        request = Request(target.text, None if target.built_in else str(Path.cwd()), seed, names, case, device)
-        spec = request.applied_to(target.spec)
-        selected_checks(spec)
-        Trial(spec)
-        found.append((request, spec))
-    return found
+@contextmanager
+def _progress(total: int) -> Iterator[Callable[[Summary], None]]:
+    with Progress("reports", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), transient=True) as progress:
+        bar = progress.add_task("", total=total)
+
+        def finished(summary: Summary) -> None:
+            failures = (f"{result.check}  {result.status.upper()}  {result.headline}" for result in summary.failures)
+            _say("\n  ".join([summary.verdict, *failures]))
+            progress.advance(bar)
+
+        yield finished
+
+
+def _names(checks: str | None) -> list[str] | None:
+    return None if checks is None else [name.strip() for name in checks.split(",") if name.strip()]
 
 
 @app.command()
 def check(
-    targets: Targets = None, seed: Seed = None, checks: Checks = None, case: CaseId = None, device: Device = None
+    targets: Targets = None,
+    seed: Seed = None,
+    checks: Checks = None,
+    case: CaseId = None,
+    device: Device = None,
+    timeout: Timeout = None,
+    memory: Memory = None,
 ) -> None:
     """Run the checks, and print what they find."""
-    verdicts: list[bool] = []
-    with _wrong_calls_exit():
-        for request, spec in _requests(targets, seed, checks, case, device):
-            found = run(spec, device, request.target)
+    limits, verdicts = Limits(timeout or DEFAULT_SECONDS, memory), list[bool]()
+    with _running(), Sandbox(limits) as sandbox:
+        choose_device(device)
+        overrides = Request("", None, seed, _names(checks), case, device)
+        for job in make_plan(sandbox, targets or [], overrides, limits).jobs:
+            found = Report(check_in(sandbox, job))
             _say("\n" * bool(verdicts) + str(found))
             verdicts.append(found.ok)
     raise typer.Exit(0 if all(verdicts) else 1)
@@ -93,34 +124,25 @@ def check(
 def report(
     targets: Targets = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write the reports.")] = Path("reports"),
-    jobs: Annotated[
-        int | None, typer.Option(min=1, help="Notebooks to run at once. Default: one per core, up to 8.")
-    ] = None,
-    timeout: Annotated[int, typer.Option(min=1, help="Seconds before a notebook counts as hung.")] = 600,
+    jobs: Jobs = None,
     seed: Seed = None,
     checks: Checks = None,
     case: CaseId = None,
     device: Device = None,
+    timeout: Timeout = None,
+    memory: Memory = None,
+    template: Template = None,
 ) -> None:
     """Execute a report notebook for each layer, and write .ipynb, .html and .json, with an index."""
-    with _wrong_calls_exit():
-        requests = _requests(targets, seed, checks, case, device)
-        planned = [
-            Job(request, spec.title, tuple(selected_checks(spec)), spec.seed, timeout) for request, spec in requests
-        ]
-        out.mkdir(parents=True, exist_ok=True)
-        with Progress("reports", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()) as progress:
-            bar = progress.add_task("", total=len(planned))
-
-            def finished(summary: Summary) -> None:
-                _say(
-                    "\n  ".join(
-                        [summary.verdict, *(f"{r.check}  {r.status.upper()}  {r.headline}" for r in summary.failures)]
-                    )
-                )
-                progress.advance(bar)
-
-            summaries = write_reports(planned, out, jobs or min(os.cpu_count() or 1, 8), finished)
+    limits = Limits(timeout or DEFAULT_SECONDS, memory)
+    with _running():
+        choose_device(device)
+        with Sandbox(limits) as sandbox:
+            overrides = Request("", None, seed, _names(checks), case, device)
+            plan = make_plan(sandbox, targets or [], overrides, limits, template)
+        runner = functools.partial(workers.run_locally, count=jobs or workers.default_count())
+        with alone_in(out, _say), _progress(len(plan.jobs)) as finished:
+            summaries = write_reports(plan.jobs, out, runner, finished)
     _say(f"{sum(summary.ok for summary in summaries)} of {len(summaries)} ok: {out / INDEX}.html")
     raise typer.Exit(0 if all(summary.ok for summary in summaries) else 1)
 
@@ -128,12 +150,14 @@ def report(
 @app.command("list")
 def list_targets(targets: Targets = None) -> None:
     """List the built-in layers, or the specs in a file."""
-    with _wrong_calls_exit():
-        found = resolve_all(targets or [])
-    width = max(len(target.text) for target in found)
-    for target in found:
-        first_line = target.spec.subject.description().partition("\n")[0]
-        _say(f"{target.text:{width}}  {first_line}".rstrip())
+    with _running(), Sandbox(Limits()) as sandbox:
+        plan = make_plan(sandbox, targets or [], Request(""), Limits())
+    width = max(len(job.target) for job in plan.jobs)
+    for job in plan.jobs:
+        _say(
+            f"{job.target:{width}}  {f'BROKEN: {job.broken}' if job.broken else plan.descriptions[job.target]}".rstrip()
+        )
+    raise typer.Exit(1 if any(job.broken for job in plan.jobs) else 0)
 
 
 @app.command()

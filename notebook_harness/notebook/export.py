@@ -14,6 +14,7 @@ from notebook_harness.files import shipped
 
 #: Cell tags: the page shows only the outputs of the first kind, and nothing of the second.
 OUTPUT_ONLY, NOTEBOOK_ONLY = "output-only", "notebook-only"
+_RECORD_TYPES = "application/vnd.notebook-harness.report."
 _KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
 
 
@@ -47,11 +48,18 @@ def read_notebook(text: str) -> NotebookNode:
 
 def stored_summary(notebook: NotebookNode) -> Summary | None:
     """The last results that the notebook's outputs carry, in any version of the MIME type."""
-    bundles = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ())]
-    records = [
-        v for data in bundles for kind, v in data.items() if kind.startswith("application/vnd.notebook-harness.report.")
-    ]
+    records = [bundle[kind] for bundle, kind in _records(notebook)]
     return Summary.from_json(records[-1]) if records else None
+
+
+def drop_summaries(notebook: NotebookNode) -> None:
+    for bundle, kind in _records(notebook):
+        del bundle[kind]
+
+
+def _records(notebook: NotebookNode) -> list[tuple[dict[str, Any], str]]:
+    bundles = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ())]
+    return [(bundle, kind) for bundle in bundles for kind in bundle if kind.startswith(_RECORD_TYPES)]
 
 
 def to_html(notebook: NotebookNode, title: str) -> str:

@@ -22,6 +22,7 @@ from notebook_harness.notebook.recording import record
 
 T = TypeVar("T")
 Bundle = dict[str, Any]
+REPORT_VARIABLE = "NOTEBOOK_HARNESS_REPORT"
 
 
 @dataclass
@@ -204,7 +205,7 @@ class NotebookOutput:
         return export.assemble((entry.markdown, entry.source, entry.outputs) for entry in entries)
 
     def _home(self) -> Path:
-        return self.path or Path(f"{safe_stem(self.title)}.ipynb")
+        return self.path or report_path() or Path(f"{safe_stem(self.title)}.ipynb")
 
     def _heading(self, level: int, text: str, anchor: str = "") -> None:
         line = " ".join(str(text).split())
@@ -224,6 +225,11 @@ class NotebookOutput:
             from IPython.display import display
 
             display(data, metadata=_metadata(data), raw=True)
+
+
+def report_path() -> Path | None:
+    """Where the notebook that a notebook-harness command is running counts as saved. Files beside it are kept."""
+    return Path(path) if (path := os.environ.get(REPORT_VARIABLE)) else None
 
 
 def in_jupyter() -> bool:

@@ -12,7 +12,6 @@ from notebook_harness.cuda.kernel import Kernel
 from notebook_harness.errors import IncompleteError
 from notebook_harness.files import cache_folder
 from notebook_harness.runs.execution import Job, execute
-from notebook_harness.runs.request import Request
 
 _SOURCE = "__global__ void count(int* x) { x[threadIdx.x] = threadIdx.x; }"
 
@@ -68,7 +67,7 @@ def _gpu() -> str:
 
 
 def _notebooks() -> str:
-    (result,) = execute(Job(Request("gelu", checks=["pairs"]), "gelu", ("pairs",), 0, 120)).summary.results
+    (result,) = execute(Job("gelu", {"target": "gelu", "checks": ["pairs"]}, checks=("pairs",))).summary.results
     if result.status.is_failure:
         raise RuntimeError(result.message)
     return f"ran a report, through papermill {metadata.version('papermill')}"

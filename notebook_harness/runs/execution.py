@@ -1,120 +1,132 @@
-"""Executes one report notebook with papermill, and survives whatever happens to its kernel."""
+"""Executes one report notebook, and gives a report whatever happens to its kernel."""
 
 import json
-import logging
-import os
-import sys
 import tempfile
-from dataclasses import asdict, dataclass
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from notebook_harness.core.result import Result, Status
 from notebook_harness.core.summary import Summary
-from notebook_harness.files import shipped
-from notebook_harness.notebook.output import NotebookOutput
+from notebook_harness.files import safe_stem, shipped
+from notebook_harness.notebook.output import REPORT_VARIABLE, NotebookOutput
 from notebook_harness.notebook.sections import write_report
-from notebook_harness.runs.request import Request
+from notebook_harness.runs import journal
+from notebook_harness.runs.limits import Guard, Limits
+
+_NO_RECORD = "the notebook ended without showing a report: it called sys.exit(), or its template lacks show(report)"
 
 
 @dataclass(frozen=True)
 class Job:
-    request: Request
     name: str
-    checks: tuple[str, ...]
-    seed: int
-    timeout: int
+    #: Strict JSON. "folder", if there is one, is where the kernel starts.
+    parameters: dict[str, Any]
+    #: A name in templates/, or an absolute path. The notebook must display a `Summary`, which is its verdict.
+    template: str = "layer.ipynb"
+    #: These two describe the report of a job that crashes.
+    checks: tuple[str, ...] = ()
+    seed: int = 0
+    limits: Limits = field(default_factory=Limits)
+    #: What the report's files will be called, if not after `name`. Links to attachments depend on it.
+    stem: str = ""
+    #: Why the job can't run at all, such as a target that fails to import.
+    broken: str = ""
 
-    def crashed(self, cause: str) -> Summary:
-        results = tuple(Result(check, Status.CRASHED, f"no result: {cause}") for check in self.checks)
-        return Summary(self.name, results, seed=self.seed, target=self.request.target)
+    @property
+    def target(self) -> str:
+        return str(self.parameters.get("target", ""))
+
+    def after_crash(self, cause: str, notes: Path | None = None) -> Summary:
+        return journal.after_crash(
+            Summary(self.name, (), seed=self.seed, target=self.target), self.checks, cause, notes
+        )
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """The files come back as content, since a worker may share no disk with its caller."""
-
     summary: Summary
-    files: dict[str, str]
+    #: By what follows the stem in their names. They come back as content, since a worker may share no disk.
+    files: dict[str, bytes]
 
 
-def execute(job: Job) -> Outcome:
+def execute(job: Job, abandoned: Callable[[], bool] | None = None) -> Outcome:
+    """The notebook is stopped as soon as `abandoned` says that nobody waits for it."""
+    from notebook_harness.notebook import export
+    from notebook_harness.runs.kernel import run_notebook
+
+    if job.broken:
+        return crashed(job, job.broken)
+    with tempfile.TemporaryDirectory(prefix="nh") as folder:
+        scratch, stem = Path(folder), job.stem or safe_stem(job.name)
+        saved, notes, beside = scratch / "executed.ipynb", scratch / "journal", scratch / "files"
+        guard = Guard(scratch, job.limits, {journal.VARIABLE: str(notes), REPORT_VARIABLE: f"{beside / stem}.ipynb"})
+        with _stopping_when(abandoned, guard):
+            template = shipped("templates") / job.template
+            cause = run_notebook(template, saved, job.parameters, guard, folder=job.parameters.get("folder"))
+        notebook = export.read_notebook(saved.read_text(encoding="utf-8")) if saved.exists() else None
+        attached = {
+            name.removeprefix(stem): path.read_bytes()
+            for path in beside.rglob("*")
+            if path.is_file() and (name := path.relative_to(beside).as_posix()).startswith(stem)
+        }
+        # After an exit, papermill shows every cell as completed. Only the closing record can be trusted.
+        if notebook and not cause and (summary := export.stored_summary(notebook)):
+            return Outcome(summary, attached | _files(summary, notebook))
+        return _crash_report(job.after_crash(cause or _NO_RECORD, notes), notebook)
+
+
+def crashed(job: Job, cause: str) -> Outcome:
+    return _crash_report(job.after_crash(cause), None)
+
+
+def _crash_report(summary: Summary, partial: Any) -> Outcome:
+    """It opens with the crash, followed by whatever the notebook got to."""
     from notebook_harness.notebook import export
 
-    with tempfile.TemporaryDirectory(prefix="nh") as scratch:
-        saved = Path(scratch) / "report.ipynb"
-        cause = _run_papermill(job, saved)
-        notebook = export.read_notebook(saved.read_text(encoding="utf-8")) if saved.exists() else None
-    # After a time-out or an exit, papermill shows every cell as completed. Only the closing record can be trusted.
-    summary = export.stored_summary(notebook) if notebook and not cause else None
-    if summary is None:
-        return crashed(job, cause or "the notebook stopped before its last cell, as after sys.exit()", notebook)
-    return _outcome(summary, notebook)
-
-
-def crashed(job: Job, cause: str, partial: Any = None) -> Outcome:
-    """A report that opens with the crash, followed by whatever the notebook got to."""
-    summary, log = job.crashed(cause), NotebookOutput(display=False)
+    log = NotebookOutput(display=False)
     write_report(log, summary)
+    if partial:
+        export.drop_summaries(partial)  # or the notebook would still load as the verdict from before the crash
+        log.h2("The notebook, as far as it got")
     notebook = log.to_notebook()
     if partial:
         partial.cells[:0] = notebook.cells
-    return _outcome(summary, partial or notebook)
+    return Outcome(summary, _files(summary, partial or notebook))
 
 
-def _outcome(summary: Summary, notebook: Any) -> Outcome:
+def _files(summary: Summary, notebook: Any) -> dict[str, bytes]:
     from notebook_harness.notebook import export
 
     for scratch_path in ("input_path", "output_path"):
         notebook.metadata.get("papermill", {}).pop(scratch_path, None)
-    files = {
+    texts = {
         ".ipynb": export.to_text(notebook),
         ".html": export.to_html(notebook, summary.name),
         ".json": json.dumps(summary.to_json(), indent=1, allow_nan=False),
     }
-    return Outcome(summary, files)
+    return {suffix: text.encode(errors="backslashreplace") for suffix, text in texts.items()}
 
 
-def _run_papermill(job: Job, output: Path) -> str:
-    """Why the notebook didn't finish; empty if it did."""
-    import papermill
-    from nbclient.exceptions import CellTimeoutError, DeadKernelError
+@contextmanager
+def _stopping_when(abandoned: Callable[[], bool] | None, guard: Guard) -> Iterator[None]:
+    if abandoned is None:
+        yield
+        return
+    finished = threading.Event()
 
-    logging.getLogger("papermill").setLevel(logging.CRITICAL)  # the report gives the cause
-    # papermill passes both paths through str.format.
-    paths = (str(path).replace("{", "{{").replace("}", "}}") for path in (shipped("templates") / "layer.ipynb", output))
+    def watch() -> None:
+        while not finished.wait(0.25):
+            if abandoned():
+                guard.stop("the run was stopped")
+                return
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
     try:
-        papermill.execute_notebook(
-            *paths,
-            parameters=asdict(job.request),
-            progress_bar=False,
-            request_save_on_cell_execute=False,
-            kernel_manager_class=kernel_manager(output.parent),
-            execution_timeout=job.timeout,
-            shutdown_kernel="immediate",
-        )
-    except CellTimeoutError:
-        return f"the notebook was still running after {job.timeout} s, and was stopped (--timeout sets the limit)"
-    except DeadKernelError:
-        return "the notebook's kernel died, as it does on a segmentation fault, os._exit() or running out of memory"
-    except papermill.PapermillExecutionError as error:
-        return f"the notebook raised {error.ename}: {error.evalue}"
-    return ""
-
-
-def kernel_manager(sockets: Path) -> type:
-    """Runs this interpreter whatever kernelspecs are installed, over sockets that no parallel run can take."""
-    from jupyter_client.kernelspec import KernelSpec
-    from jupyter_client.manager import AsyncKernelManager
-
-    class ThisInterpreter(AsyncKernelManager):
-        def __init__(self, **settings: Any) -> None:
-            local = {"transport": "ipc", "ip": str(sockets / "k")} if os.name == "posix" else {}
-            super().__init__(**{**settings, **local})
-
-        @property
-        def kernel_spec(self) -> KernelSpec:
-            argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-            return KernelSpec(argv=argv, language="python")
-
-    return ThisInterpreter
+        yield
+    finally:
+        finished.set()
+        watcher.join()

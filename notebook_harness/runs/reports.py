@@ -1,53 +1,58 @@
 """Many reports at once, and their index."""
 
-import multiprocessing
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from notebook_harness.core.summary import Summary
-from notebook_harness.files import safe_stem, write_atomically
+from notebook_harness.errors import UsageError
+from notebook_harness.files import write_atomically
 from notebook_harness.notebook.output import NotebookOutput
 from notebook_harness.notebook.sections import write_index
-from notebook_harness.runs.execution import Job, Outcome, crashed, execute
-
-INDEX = "index"
+from notebook_harness.runs.execution import Job, Outcome
+from notebook_harness.runs.planning import INDEX
+from notebook_harness.runs.workers import Runner
 
 
 def write_reports(
-    jobs: Sequence[Job], folder: Path, workers: int, finished: Callable[[Summary], None]
+    jobs: Sequence[Job], folder: Path, runner: Runner, finished: Callable[[Summary], None]
 ) -> list[Summary]:
     """Writes each report as it finishes, and then index.html."""
-    taken = {INDEX}
-    stems = [safe_stem(job.name, taken) for job in jobs]
+    # Were this run stopped, an old index would vouch for reports that have since been replaced.
+    (folder / f"{INDEX}.html").unlink(missing_ok=True)
     summaries = {}
-    for number, outcome in _outcomes(jobs, min(workers, len(jobs))):
-        for suffix, content in outcome.files.items():
-            write_atomically(folder / f"{stems[number]}{suffix}", content)
-        summaries[stems[number]] = outcome.summary
-        finished(outcome.summary)
+    with contextlib.closing(runner(jobs)) as outcomes:
+        for job, outcome in outcomes:
+            save(job, outcome, folder)
+            summaries[job.stem] = outcome.summary
+            finished(outcome.summary)
     index = NotebookOutput(title="Layer reports", display=False)
-    write_index(index, {stem: summaries[stem] for stem in stems})
+    write_index(index, {job.stem: summaries[job.stem] for job in jobs})
     index.save(folder / f"{INDEX}.html")
-    return [summaries[stem] for stem in stems]
+    return [summaries[job.stem] for job in jobs]
 
 
-def _outcomes(jobs: Sequence[Job], workers: int) -> Iterator[tuple[int, Outcome]]:
-    if workers == 1:  # the layer runs in its notebook's kernel, so this process is safe from it
-        yield from enumerate(map(_attempt, jobs))
-        return
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
+def save(job: Job, outcome: Outcome, folder: Path) -> None:
+    for suffix, content in outcome.files.items():
+        path = folder / f"{job.stem}{suffix}"
+        if not path.resolve().is_relative_to(folder.resolve()):
+            raise UsageError(f"the report of {job.name} has a file outside {folder}: {path}")
+        write_atomically(path, content)
+
+
+@contextlib.contextmanager
+def alone_in(folder: Path, say: Callable[[str], None]) -> Iterator[None]:
+    """Waits for any other run into this folder. The system frees the lock of one that was killed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock")
     try:
-        numbers = {pool.submit(_attempt, job): number for number, job in enumerate(jobs)}
-        for future in as_completed(numbers):
-            number, error = numbers[future], future.exception()
-            yield (number, crashed(jobs[number], f"its worker process failed: {error!r}") if error else future.result())
+        lock.acquire(blocking=False)
+    except Timeout:
+        say(f"waiting for another run into {folder} to end")
+        lock.acquire()
+    try:
+        yield
     finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _attempt(job: Job) -> Outcome:
-    try:
-        return execute(job)
-    except Exception as error:
-        return crashed(job, f"the notebook could not be run: {type(error).__name__}: {error}")
+        lock.release()

@@ -1,15 +1,19 @@
 """One spec to validate, with the command line's overrides, in a form that can cross into a notebook."""
 
+import builtins
 import contextlib
-from dataclasses import dataclass, replace
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from notebook_harness.core.spec import Spec
 from notebook_harness.errors import UsageError
 from notebook_harness.notebook.output import NotebookOutput
 from notebook_harness.notebook.sections import write_report
-from notebook_harness.runs import targets
+from notebook_harness.runs import journal, targets
+from notebook_harness.runs.replay import with_replays
 from notebook_harness.validation.report import Report
 from notebook_harness.validation.validate import run
 
@@ -25,17 +29,32 @@ class Request:
     checks: list[str] | None = None
     case: str | None = None
     device: str | None = None
+    extra_cases: int | None = None
+    #: Earlier failures to run again, each as [check, case, seed].
+    replay: list[list[Any]] | None = None
+
+    @classmethod
+    def of(cls, variables: Mapping[str, Any]) -> Self:
+        """From a notebook's variables, so that a template needn't name the parameters that it has no use for."""
+        return cls(**{field.name: variables[field.name] for field in fields(cls) if field.name in variables})
 
     def applied_to(self, spec: Spec) -> Spec:
         overrides: dict[str, Any] = {"seed": self.seed, "checks": self.checks, "case": self.case}
         return replace(spec, **{option: value for option, value in overrides.items() if value is not None})
 
-    def validate(self) -> Report:
-        with contextlib.chdir(self.folder or Path.cwd()):
-            found = targets.resolve(self.target)
-            if len(found) > 1:
-                raise UsageError(f"a notebook takes one spec. Choose from: {', '.join(t.text for t in found)}.")
-            return run(self.applied_to(found[0].spec), self.device, self.target)
+    def validate(self, spec: Spec | None = None) -> Report:
+        """`spec` is the target's, if it has been imported already."""
+        vars(builtins).setdefault("exit", sys.exit)  # IPython hides it, which would turn exit(0) into a NameError
+        with contextlib.chdir(self.folder or Path.cwd()), journal.keeping():
+            spec = self.applied_to(spec or self._import())
+            report = run(spec, self.device, self.target)
+            return with_replays(report, spec, self.replay or [], self.device)
+
+    def _import(self) -> Spec:
+        found = targets.resolve(self.target)
+        if len(found) > 1:
+            raise UsageError(f"a notebook takes one spec. Choose from: {', '.join(t.text for t in found)}.")
+        return found[0].spec
 
 
 def show(report: Report) -> None:

@@ -6,7 +6,8 @@ from nbclient import NotebookClient
 
 import notebook_harness as nh
 from notebook_harness.notebook.export import stored_summary
-from notebook_harness.runs.execution import kernel_manager
+from notebook_harness.runs.kernel import kernel_manager
+from notebook_harness.runs.limits import Guard, Limits
 
 UNRULY = """
 import os, time, numpy as np, notebook_harness as nh
@@ -48,7 +49,7 @@ def test_reports_are_written_rerun_alike_and_open_offline(command, browser, tmp_
 
     notebook = nbformat.read(out / "softmax_faulty.ipynb", 4)
     nbformat.validate(notebook)
-    manager = kernel_manager(tmp_path_factory.mktemp("k"))
+    manager = kernel_manager(Guard(tmp_path_factory.mktemp("k"), Limits()))
     NotebookClient(notebook, kernel_manager_class=manager, resources={"metadata": {"path": out}}).execute()
     assert without_times(stored_summary(notebook)) == without_times(nh.Report.load(out / "softmax_faulty.json").summary)
 
@@ -63,7 +64,7 @@ def test_a_dead_kernel_is_a_crash_and_the_rest_finish(command, unruly):
     assert command("report", "unruly.py:specs", "--jobs", 1, cwd=unruly).returncode == 1
     dead = nh.Report.load(unruly / "reports" / "dies.ipynb")
     assert {result.status for result in dead.results} == {"crashed"}
-    assert "kernel died" in (unruly / "reports" / "dies.html").read_text()
+    assert "exit status 0" in (unruly / "reports" / "dies.html").read_text()
     assert nh.Report.load(unruly / "reports" / "i_index.json").ok
     assert "../&lt;i&gt;{index}" in (unruly / "reports" / "index.html").read_text()
 

@@ -1,0 +1,114 @@
+"""Runs a notebook with papermill, in a kernel that a guard watches."""
+
+import asyncio
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import papermill
+from jupyter_client.kernelspec import KernelSpec
+from jupyter_client.manager import AsyncKernelManager
+from papermill.clientwrap import PapermillNotebookClient
+from papermill.engines import Engine, papermill_engines
+
+from notebook_harness.runs.limits import Guard, is_full_disk
+
+_ENGINE = "notebook-harness"
+_PRINTED_KEPT = 50_000
+#: Each displayed output counts for at least `_SMALLEST_OUTPUT`, since many small ones also choke a page.
+_DISPLAYED_LIMIT, _SMALLEST_OUTPUT, _OUTPUTS_KEPT = 128 * 2**20, 2**13, 20
+
+
+def run_notebook(template: Path, output: Path, parameters: dict[str, Any], guard: Guard, **options: Any) -> str:
+    """Why the notebook didn't finish; empty if it did."""
+    logging.getLogger("papermill").setLevel(logging.CRITICAL)  # the report gives the cause
+    # papermill passes both paths through str.format.
+    paths = (str(path).replace("{", "{{").replace("}", "}}") for path in (template, output))
+    try:
+        papermill.execute_notebook(
+            *paths,
+            parameters=parameters,
+            engine_name=_ENGINE,
+            kernel_name="python3",
+            language="python",
+            progress_bar=False,
+            request_save_on_cell_execute=False,
+            autosave_cell_every=0,
+            guard=guard,
+            **options,
+        )
+    except papermill.PapermillExecutionError as error:
+        return f"the notebook raised {error.ename}: {error.evalue}"
+    except Exception as error:
+        if is_full_disk(error):
+            raise
+        return guard.cause() or f"the notebook could not be run: {type(error).__name__}: {error}"
+    return guard.cause()
+
+
+def kernel_manager(guard: Guard) -> type:
+    """Runs this interpreter whatever kernelspecs are installed, over sockets that no parallel run can take."""
+
+    class Guarded(AsyncKernelManager):
+        def __init__(self, **settings: Any) -> None:
+            local = {"transport": "ipc", "ip": str(guard.folder / "k")} if os.name == "posix" else {}
+            super().__init__(**{**settings, **local, "connection_file": str(guard.folder / "kernel.json")})
+
+        @property
+        def kernel_spec(self) -> KernelSpec:
+            # Everything printed, and the stack at a fatal signal, goes straight to the guard.
+            options = ["--IPKernelApp.quiet=False", "--IPKernelApp.capture_fd_output=False"]
+            argv = guard.command("-m", "ipykernel_launcher", "-f", self.connection_file, *options)
+            return KernelSpec(argv=argv, language="python")
+
+        def format_kernel_cmd(self, extra_arguments: list[str] | None = None) -> list[str]:
+            return [*self.kernel_spec.argv, *(extra_arguments or [])]  # braces in a path are not fields
+
+        async def shutdown_kernel(self, now: bool = False, restart: bool = False) -> None:
+            """The guard must end by itself, since it has the kernel's descendants to clear away."""
+            process = self.provisioner.process  # type: ignore[union-attr]
+            process.terminate()
+            while process.poll() is None:
+                await asyncio.sleep(0.01)
+            await super().shutdown_kernel(now=True)
+
+    return Guarded
+
+
+class _Client(PapermillNotebookClient):
+    """Keeps the notebook small enough to open, however much its code prints or displays."""
+
+    def __init__(self, manager: Any, guard: Guard, **options: Any) -> None:
+        super().__init__(manager, kernel_manager_class=kernel_manager(guard), **options)
+        self._guard, self._printed, self._displayed = guard, 0, 0
+
+    def output(self, outs: list, msg: dict, display_id: str | None, cell_index: int) -> Any:
+        content = msg["content"]
+        if self._displayed > _DISPLAYED_LIMIT:
+            return None
+        if msg["msg_type"] == "stream":
+            room, self._printed = _PRINTED_KEPT - self._printed, self._printed + len(content["text"])
+            if room < 0:
+                return None
+            if self._printed > _PRINTED_KEPT:
+                content["text"] = content["text"][:room] + "\n… what was printed after this is left out\n"
+        else:
+            self._displayed += max(len(str(content)), _SMALLEST_OUTPUT)
+            if self._displayed > _DISPLAYED_LIMIT:
+                self._guard.stop("it displayed more than a notebook can hold, and was stopped")
+                self._display_id_map.clear()
+                del outs[_OUTPUTS_KEPT:]
+                return None
+        return super().output(outs, msg, display_id, cell_index)
+
+
+class _Engine(Engine):
+    @classmethod
+    def execute_managed_notebook(cls, nb_man: Any, kernel_name: str, **options: Any) -> Any:
+        guard, resources = options["guard"], {"metadata": {"path": options.get("folder")}}
+        waits = {"startup_timeout": guard.limits.seconds + 60, "iopub_timeout": 60}
+        return _Client(nb_man, guard, kernel_name=kernel_name, resources=resources, **waits).execute()
+
+
+papermill_engines.register(_ENGINE, _Engine)

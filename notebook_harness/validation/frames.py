@@ -1,0 +1,15 @@
+"""Tells the user's own code from ours, and from that of libraries."""
+
+import os
+from pathlib import Path
+
+_PACKAGE, _STANDARD_LIBRARY = Path(__file__).parents[1], Path(os.__file__).parent
+
+
+def is_users(filename: str) -> bool:
+    """A built-in layer counts, since it is what gets debugged when it fails."""
+    path = Path(filename)
+    if path.is_relative_to(_PACKAGE):
+        return path.is_relative_to(_PACKAGE / "layers")
+    library = path.is_relative_to(_STANDARD_LIBRARY) or {"site-packages", "dist-packages"} & set(path.parts)
+    return not library and not filename.startswith("<frozen")
