@@ -17,6 +17,7 @@ using Index = long long;
 template <typename T> struct Widened { using type = float; };
 template <> struct Widened<double> { using type = double; };
 template <> struct Widened<int> { using type = int; };
+template <> struct Widened<Index> { using type = Index; };
 template <typename T> using Wide = typename Widened<T>::type;
 
 template <typename T> __device__ Wide<T> widen(T value) { return static_cast<Wide<T>>(value); }
@@ -26,16 +27,47 @@ constexpr unsigned ALL_LANES = 0xffffffffu;
 
 __device__ inline Index global_thread() { return Index(blockIdx.x) * blockDim.x + threadIdx.x; }
 
+// out[i] = element(i). A thread computes ITEMS elements, a block's width apart, before it stores any:
+// its loads are in flight together, and a warp's stay consecutive.
+constexpr int ITEMS = 4;
+template <typename T, typename Element> __device__ void map_elements(T* out, Index count, Element element) {
+  Index first = Index(blockIdx.x) * blockDim.x * ITEMS + threadIdx.x;
+  Wide<T> values[ITEMS];
+#pragma unroll
+  for (int item = 0; item < ITEMS; ++item)
+    if (first + item * blockDim.x < count) values[item] = element(first + item * blockDim.x);
+#pragma unroll
+  for (int item = 0; item < ITEMS; ++item)
+    if (first + item * blockDim.x < count) out[first + item * blockDim.x] = T(values[item]);
+}
+
+// The first of [0, count) for which `before` is false. It must be true up to there, and false from there on.
+template <typename Before> __device__ int partition_point(int count, Before before) {
+  int low = 0;
+  while (low < count) {
+    int middle = low + (count - low) / 2;
+    if (before(middle)) low = middle + 1;
+    else count = middle;
+  }
+  return low;
+}
+
 struct Sum {
+  template <typename V> __device__ static V identity() { return 0; }
   template <typename V> __device__ V operator()(V a, V b) const { return a + b; }
 };
+// In both, a NaN wins.
+struct Min {
+  template <typename V> __device__ V operator()(V a, V b) const { return a < b || a != a ? a : b; }
+};
 struct Max {
-  template <typename V> __device__ V operator()(V a, V b) const { return a > b ? a : b; }
+  template <typename V> __device__ static V identity() { return -INFINITY; }
+  template <typename V> __device__ V operator()(V a, V b) const { return a > b || a != a ? a : b; }
 };
 
-// Every lane gets the result.
-template <typename V, typename Combine> __device__ V warp_reduce(V value, Combine combine) {
-  for (int distance = WARP / 2; distance > 0; distance /= 2)
+// Over each aligned run of `lanes` lanes, a power of two. Every lane gets its run's result.
+template <typename V, typename Combine> __device__ V warp_reduce(V value, Combine combine, int lanes = WARP) {
+  for (int distance = lanes / 2; distance > 0; distance /= 2)
     value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
   return value;
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -17,17 +18,23 @@ from notebook_harness.errors import UsageError
 from notebook_harness.numerics.floats import is_float
 
 CATALOGUE: dict[str, type[BuiltIn]] = {}
+#: The batches of a variant. The main spec sweeps the tall ones.
+FEW = {"batch": [1, 2, 4]}
 
 
 class BuiltIn(Layer):
     """A subclass gives its kernels and its float64 formula, each forward and backward, over operands.
 
     An operand that is also a field, such as `weight`, is either held as a weight or passed as an input.
-    A field `out_dtype`, if set, is the type that operands are cast to before any arithmetic.
+    With a field `out_dtype`, operands are cast to that type before any arithmetic; if it is empty, to the first one's.
     `class Dense(BuiltIn, op="dense")` enters the catalogue.
     """
 
     op: ClassVar[str]
+    #: Operands that hold integers, such as indices.
+    integer_operands: ClassVar[tuple[str, ...]] = ()
+    #: Whether the other operands may be integers too.
+    takes_integers: ClassVar[bool] = False
     #: Raises for shapes that don't fit, before a kernel can overrun them.
     check: Any = None
     launch: Callable[..., Any]
@@ -58,19 +65,45 @@ class BuiltIn(Layer):
     def has_backward(self) -> bool:
         return hasattr(self, "launch_backward")
 
-    def operands(self, inputs: tuple, keywords: dict[str, Any]) -> list[Any]:
+    def output_names(self) -> tuple[str, ...]:
+        """What a file of pairs calls the outputs."""
+        return ("out",)
+
+    def named_operands(self, inputs: tuple, keywords: dict[str, Any]) -> dict[str, Any]:
         signature = self.signature()
-        given = signature.bind(*inputs, **keywords).arguments
-        found = [given.get(name, getattr(self, name, None)) for name in signature.parameters]
-        arrays = [None if operand is None else np.asarray(operand, order="C") for operand in found]
-        if out_dtype := getattr(self, "out_dtype", ""):
-            arrays = [None if array is None else array.astype(as_dtype(out_dtype)) for array in arrays]
-        dtypes = {array.dtype for array in arrays if array is not None and is_float(array.dtype)}
-        if len(dtypes) > 1:
-            raise UsageError(f"{self.title()} needs one float type, but got {' and '.join(sorted(map(str, dtypes)))}")
+        try:
+            given = signature.bind(*inputs, **keywords).arguments
+        except TypeError as error:
+            raise UsageError(f"{self.title()} takes ({', '.join(signature.parameters)}): {error}") from None
+        return {name: given.get(name, getattr(self, name, None)) for name in signature.parameters}
+
+    def operands(self, inputs: tuple, keywords: dict[str, Any]) -> list[Any]:
+        named = self.named_operands(inputs, keywords)
+        arrays = {name: np.asarray(operand, order="C") for name, operand in named.items() if operand is not None}
+        if hasattr(self, "out_dtype"):
+            dtype = as_dtype(self.out_dtype or next(iter(arrays.values())).dtype)
+            casting: Any = "unsafe" if self.out_dtype or is_float(dtype) else "same_kind"
+            fits = all(np.can_cast(array.dtype, dtype, casting) for array in arrays.values())
+            require(fits, self, f"an out_dtype, since its first input is {dtype} and another holds floats")
+            arrays = {name: array.astype(dtype, copy=False) for name, array in arrays.items()}
+        else:
+            self._check_dtypes(arrays)
+        found = [arrays.get(name) for name in named]
         if self.check:
-            self.check(*arrays)
-        return arrays
+            self.check(*found)
+        return found
+
+    def _check_dtypes(self, arrays: dict[str, np.ndarray]) -> None:
+        dtypes = set()
+        for name, array in arrays.items():
+            if name not in self.integer_operands:
+                dtypes.add(array.dtype)
+                if not (self.takes_integers or is_float(array.dtype)):
+                    raise UsageError(f"{self.title()} needs floats for {name}, but got {array.dtype}")
+            elif array.dtype.kind not in "iu":
+                raise UsageError(f"{self.title()} needs integers for {name}, but got {array.dtype}")
+        if len(dtypes) > 1:
+            raise UsageError(f"{self.title()} needs one number type, but got {' and '.join(sorted(map(str, dtypes)))}")
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
         return self.launch(*self.operands(inputs, keywords))
@@ -130,6 +163,38 @@ def require(holds: object, layer: Layer, rule: str, *arrays: np.ndarray | None) 
     if not holds:
         shapes = " and ".join(str(array.shape) for array in arrays if array is not None)
         raise UsageError(f"{layer.title()} needs {rule}" + f"; got shapes {shapes}" * bool(shapes))
+
+
+def require_setting(holds: object, layer: Layer, name: str, rule: str) -> None:
+    if not holds:
+        raise UsageError(f"{layer.title()}'s {name} must be {rule}; got {getattr(layer, name)!r}")
+
+
+def require_numbers(layer: Layer, *names: str, low: float = -np.inf, high: float = np.inf, whole: bool = False) -> None:
+    """Each named setting is one finite number in [low, high]."""
+    bounds = f" from {low:g} to {high:g}" if high < np.inf else f", at least {low:g}" * (low > -np.inf)
+    for name in names:
+        value: Any = getattr(layer, name)
+        is_number = isinstance(value, numbers.Integral if whole else numbers.Real) and np.isfinite(value)
+        rule = ("an integer" if whole else "a finite number") + bounds
+        require_setting(is_number and low <= value <= high, layer, name, rule)
+
+
+def is_list(value: Any, kind: type = numbers.Real) -> bool:
+    return isinstance(value, tuple | list) and all(isinstance(item, kind) for item in value)
+
+
+def require_within(layer: Layer, name: str, values: np.ndarray, end: int) -> None:
+    """Indices that a kernel follows must not lead it out of bounds."""
+    if (outside := (values < 0) | (values >= end)).any():
+        raise UsageError(f"{layer.title()} needs {name} in [0, {end}), but one is {values[outside][0]}")
+
+
+def axis_of(layer: Layer, axis: Any, array: np.ndarray) -> int:
+    """`axis`, counted from the front."""
+    if not (isinstance(axis, numbers.Integral) and -array.ndim <= int(axis) < array.ndim):
+        raise UsageError(f"{layer.title()} has axis {axis!r}, which an input of shape {array.shape} lacks")
+    return int(axis) % array.ndim
 
 
 def random_weight(rng: np.random.Generator, *shape: int) -> np.ndarray:

@@ -7,9 +7,9 @@ import numpy as np
 
 from notebook_harness.core.spec import Spec
 from notebook_harness.cuda.poison import empty
-from notebook_harness.layers.base import BuiltIn, random_weight, require
+from notebook_harness.layers.base import FEW, BuiltIn, random_weight, require, require_numbers
 from notebook_harness.layers.launching import Template
-from notebook_harness.layers.window import Pair, Window
+from notebook_harness.layers.window import Pair, Window, check_steps
 
 
 @dataclass(eq=False)
@@ -25,6 +25,10 @@ class Conv2d(BuiltIn, op="conv2d"):
     padding: Pair = (0, 0)
     dilations: Pair = (1, 1)
     groups: int = 1
+
+    def __post_init__(self) -> None:
+        check_steps(self.strides, self.dilations, self.padding)
+        require_numbers(self, "groups", low=1, whole=True)
 
     def check(self, data: np.ndarray, weight: np.ndarray) -> None:
         fits = data.ndim == weight.ndim == 4 and data.shape[1] == weight.shape[1] * self.groups > 0
@@ -83,11 +87,10 @@ class Conv2d(BuiltIn, op="conv2d"):
 
     @classmethod
     def sweep(cls, rng: np.random.Generator) -> Spec:
-        few = {"batch": [1, 2, 4]}
         strided = cls(random_weight(rng, 18, 3, 3, 2), strides=(2, 3), padding=(1, 0, 2, 1), dilations=(2, 1))
         variants = {
-            "strided": Spec(strided, [("batch", 3, 9, 11)], dims=few),
-            "grouped": Spec(cls(groups=2), [("batch", 6, 5, 6), (4, 3, 2, 3)], dims=few),
+            "strided": Spec(strided, [("batch", 3, 9, 11)], dims=FEW),
+            "grouped": Spec(cls(groups=2), [("batch", 6, 5, 6), (4, 3, 2, 3)], dims=FEW),
         }
         sizes = {"batch": [1, 2, 3, 4, 33], "h": [1, 3, 10, 33], "w": [1, 5, 13, 31, 32, 257]}
         return Spec(

@@ -8,8 +8,10 @@ from typing import Any, Self
 import numpy as np
 
 from notebook_harness.errors import UsageError
+from notebook_harness.layers.base import BuiltIn, require
 
 Pair = int | Sequence[int]
+IMAGE_SIZES = {"batch": [1, 2, 3, 4, 33], "h": [3, 10, 33], "w": [3, 5, 13, 31, 32, 257]}
 
 
 def integers(name: str, given: Pair, least: int, lengths: tuple[int, ...] = (2,)) -> tuple[int, ...]:
@@ -18,6 +20,12 @@ def integers(name: str, given: Pair, least: int, lengths: tuple[int, ...] = (2,)
         counts = " or ".join(map(str, lengths))
         raise UsageError(f"{name} must be an integer, or {counts} of them, each at least {least}; got {given!r}")
     return values
+
+
+def check_steps(strides: Pair, dilations: Pair, padding: Pair) -> tuple[tuple[int, ...], ...]:
+    """Gives them in full, with the padding as top, left, bottom, right."""
+    sides = (integers("padding", padding, 0, (2, 4)) * 2)[:4]
+    return integers("strides", strides, 1), integers("dilations", dilations, 1), sides
 
 
 @dataclass(frozen=True)
@@ -33,13 +41,11 @@ class Window:
     def over(cls, data: np.ndarray, taps: Pair, strides: Pair, dilations: Pair, padding: Pair) -> Self:
         if data.ndim != 4:
             raise UsageError(f"images must be 4-D; got shape {data.shape}")
-        sides = (integers("padding", padding, 0, (2, 4)) * 2)[:4]
-        steps = integers("strides", strides, 1), integers("dilations", dilations, 1)
-        window = cls(data.shape[2:], integers("the window's size", taps, 1), *steps, sides)
+        window = cls(data.shape[2:], integers("the window's size", taps, 1), *check_steps(strides, dilations, padding))
         if min(window.out) < 1:
             raise UsageError(
                 f"a window of {window.taps}, dilated by {window.dilations}, "
-                f"doesn't fit an image of {window.image} padded by {sides}"
+                f"doesn't fit an image of {window.image} padded by {window.padding}"
             )
         return window
 
@@ -81,3 +87,22 @@ class Window:
             padded[index] += by_tap[:, :, tap]
         (top, left, _, _), (height, width) = self.padding, self.image
         return padded[..., top : top + height, left : left + width]
+
+
+@dataclass
+class Pooling(BuiltIn):
+    pool_size: Pair = (2, 2)
+    strides: Pair | None = None
+    padding: Pair = (0, 0)
+
+    def __post_init__(self) -> None:
+        taps = integers("pool_size", self.pool_size, 1)
+        _, _, sides = check_steps(self._strides, 1, self.padding)
+        require(all(np.less(sides, taps * 2)), self, f"padding smaller than the pool, {taps}; got {self.padding}")
+
+    @property
+    def _strides(self) -> Pair:
+        return self.pool_size if self.strides is None else self.strides
+
+    def window(self, data: np.ndarray) -> Window:
+        return Window.over(data, self.pool_size, self._strides, 1, self.padding)

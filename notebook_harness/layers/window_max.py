@@ -7,14 +7,12 @@ import numpy as np
 
 from notebook_harness.core.spec import Spec
 from notebook_harness.cuda.poison import empty
-from notebook_harness.layers.base import BuiltIn, random_weight, require
+from notebook_harness.layers.base import FEW, BuiltIn, random_weight, require
 from notebook_harness.layers.launching import Template
-from notebook_harness.layers.window import Pair, Window, integers
+from notebook_harness.layers.window import IMAGE_SIZES, Pair, Pooling, Window, check_steps
 
 #: For each data layout: its kernel layout, and the axes that bring data and weight to NCHW and IHW.
 _LAYOUTS = {"NCHW": ("IHW", (0, 1, 2, 3), (0, 1, 2)), "NHWC": ("HWI", (0, 3, 1, 2), (2, 0, 1))}
-_IMAGE_SIZES = {"batch": [1, 2, 3, 4, 33], "h": [3, 10, 33], "w": [3, 5, 13, 31, 32, 257]}
-_FEW = {"batch": [1, 2, 4]}
 
 
 def _to_winners(grad: np.ndarray, candidates: np.ndarray) -> np.ndarray:
@@ -38,45 +36,34 @@ def _data_gradient(window: Window, grad: np.ndarray, winners: np.ndarray) -> np.
 
 
 @dataclass
-class MaxPool2d(BuiltIn, op="max_pool2d"):
+class MaxPool2d(Pooling, op="max_pool2d"):
     """out[b, c, y, x] = max over i, j of data[b, c, y·sh + i − top, x·sw + j − left]
 
     data is [batch, channels, H, W]. Padding never wins. Strides default to the pool's size.
     On a tie, the first cell in row-major order gets the gradient.
     """
 
-    pool_size: Pair = (2, 2)
-    strides: Pair | None = None
-    padding: Pair = (0, 0)
-
-    def _window(self, data: np.ndarray) -> Window:
-        window = Window.over(
-            data, self.pool_size, self.pool_size if self.strides is None else self.strides, 1, self.padding
-        )
-        require(all(np.less(window.padding, window.taps * 2)), self, "padding smaller than the pool")
-        return window
-
     def formula(self, data: np.ndarray) -> np.ndarray:
-        return self._window(data).gather(data, -np.inf).max(2)
+        return self.window(data).gather(data, -np.inf).max(2)
 
     def formula_backward(self, grad: np.ndarray, data: np.ndarray) -> np.ndarray:
-        window = self._window(data)
+        window = self.window(data)
         return window.scatter(_to_winners(grad, window.gather(data, -np.inf)))
 
     def launch(self, data: np.ndarray) -> np.ndarray:
-        return _maxima(self._window(data), data, None)[0]
+        return _maxima(self.window(data), data, None)[0]
 
     def launch_backward(self, grad: np.ndarray, data: np.ndarray) -> np.ndarray:
-        window = self._window(data)
+        window = self.window(data)
         return _data_gradient(window, grad, _maxima(window, data, None)[1])
 
     @classmethod
     def sweep(cls, rng: np.random.Generator) -> Spec:
         variants = {
-            "disjoint": Spec(cls(), [("batch", 3, 7, 8)], dims=_FEW),
-            "uneven": Spec(cls((2, 3), (3, 1), (1, 0, 0, 2)), [("batch", 2, 8, 7)], dims=_FEW),
+            "disjoint": Spec(cls(), [("batch", 3, 7, 8)], dims=FEW),
+            "uneven": Spec(cls((2, 3), (3, 1), (1, 0, 0, 2)), [("batch", 2, 8, 7)], dims=FEW),
         }
-        return Spec(cls(3, 2, 1), [("batch", 2, "h", "w")], dims=_IMAGE_SIZES, variants=variants)
+        return Spec(cls(3, 2, 1), [("batch", 2, "h", "w")], dims=IMAGE_SIZES, variants=variants)
 
 
 @dataclass(eq=False)
@@ -100,7 +87,7 @@ class Dilation2d(BuiltIn, op="dilation2d"):
         require(
             paired, self, f"layouts NCHW with IHW, or NHWC with HWI, not {self.data_layout} with {self.kernel_layout}"
         )
-        integers("dilations", self.dilations, 1)
+        check_steps(self.strides, self.dilations, self.padding)
 
     def check(self, data: np.ndarray, weight: np.ndarray) -> None:
         rule = f"{self.data_layout} data and an {self.kernel_layout} weight with as many channels"
@@ -156,9 +143,9 @@ class Dilation2d(BuiltIn, op="dilation2d"):
     @classmethod
     def sweep(cls, rng: np.random.Generator) -> Spec:
         channels_last = cls(None, (2, 1), (1, 0, 2, 1), (1, 2), "NHWC", "HWI")
-        variants = {"NHWC": Spec(channels_last, [("batch", 7, 8, 3), (3, 2, 3)], dims=_FEW)}
+        variants = {"NHWC": Spec(channels_last, [("batch", 7, 8, 3), (3, 2, 3)], dims=FEW)}
         return Spec(
-            cls(random_weight(rng, 2, 3, 3), padding=1), [("batch", 2, "h", "w")], dims=_IMAGE_SIZES, variants=variants
+            cls(random_weight(rng, 2, 3, 3), padding=1), [("batch", 2, "h", "w")], dims=IMAGE_SIZES, variants=variants
         )
 
 

@@ -11,10 +11,11 @@ each_layer = pytest.mark.parametrize("op", nh.layers.CATALOGUE)
 
 @each_layer
 def test_the_layer_is_ok_and_batch_invariant_bit_for_bit(op):
-    report = nh.validate(nh.layers.CATALOGUE[op].spec())
+    report = nh.validate(spec := nh.layers.CATALOGUE[op].spec())
     assert report.ok, report
-    assert all(report[check].status == "passed" for check in ("reference", "batch", "differential", "gpu"))
-    assert "independent on" in report["batch"].message
+    applies = {"batch": spec.batched, "differential": spec.subject.has_backward()}
+    for check in ("reference", "batch", "differential", "serialization", "gpu"):
+        assert report[check].status == ("passed" if applies.get(check, True) else "skipped")
     assert "but not bit for bit" not in report["batch"].message
 
 
