@@ -1,18 +1,35 @@
 """Layers of other frameworks. Importing this teaches `as_layer` about them, and loads none."""
 
 import sys
+from collections.abc import Callable
+from typing import Any
 
-from notebook_harness.core.function import ADAPTERS
+from notebook_harness.core.function import ADAPTERS, FUNCTION_ADAPTERS
 from notebook_harness.core.layer import Layer
+from notebook_harness.errors import UsageError
 
 
-def _torch_module(thing: object) -> Layer | None:
+def from_torch(function: Callable[..., Any], device: Any = None) -> Layer:
+    """A layer from a function over tensors, such as `MyFunction.apply`. Gradients come from autograd.
+
+    Its tensors are put on `device`; by default where the spec's examples are, or else on the CPU.
+    """
+    try:
+        from notebook_harness.adapters import torch as adapter
+    except ModuleNotFoundError as error:
+        raise UsageError(f"from_torch needs PyTorch ({error}): pip install 'notebook-harness[torch]'") from None
+    return adapter.from_torch(function, device)
+
+
+def _torch_layer(thing: Any) -> Layer | None:
     torch = sys.modules.get("torch")  # nobody can hold a module without having imported torch
-    if torch is None or not isinstance(thing, torch.nn.Module):
+    if torch is None or not callable(thing):
         return None
-    from notebook_harness.adapters.torch import TorchModule
+    owner = getattr(thing, "__self__", None)
+    is_apply = isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
+    is_torchs_own = str(getattr(thing, "__module__", "")).partition(".")[0] == "torch"
+    return from_torch(thing) if isinstance(thing, torch.nn.Module) or is_apply or is_torchs_own else None
 
-    return TorchModule(thing)
 
-
-ADAPTERS.append(_torch_module)
+ADAPTERS.append(_torch_layer)
+FUNCTION_ADAPTERS.append(lambda function: from_torch(function) if "torch" in sys.modules else None)

@@ -12,7 +12,7 @@ from notebook_harness.checks.trial import Trial
 from notebook_harness.core import values
 from notebook_harness.core.inputs import BATCH
 from notebook_harness.core.result import Finding, Result, Status
-from notebook_harness.core.runner import ContractError, Runner
+from notebook_harness.core.runner import ContractError
 from notebook_harness.errors import IncompleteError
 from notebook_harness.numerics.floats import as_type, identical, same_bits, wide
 from notebook_harness.numerics.tolerance import Arrays
@@ -43,7 +43,7 @@ def check_batch(trial: Trial) -> Result:
 
 def _under_a_guess(finding: Finding, sample: Sample) -> Finding:
     """Mixing along an axis that was only guessed to be the batch may be the layer's very purpose."""
-    if "outputs" not in vars(sample) or finding.kind.endswith("(bitwise)"):
+    if "outputs" not in vars(sample) or finding.kind.endswith("(bitwise)") or "batch" in sample.spec.known:
         return finding
     headline = f"taking axis 0 as the batch, {finding.headline}"
     return replace(finding, status=Status.INCOMPLETE, headline=headline, details=(*finding.details, _DECLARE))
@@ -116,13 +116,7 @@ class _Batch:
             self.axes[name] = tuple(changed)
 
     def _is_random(self) -> bool:
-        reseeded = Runner(self.sample.subject.layer.with_arrays({}), self.sample.spec, self.sample.case.seed + 1)
-        # A layer that differs under the same seed too isn't random by design.
-        return not self._repeats(reseeded) and self._repeats(self.sample.subject)
-
-    def _repeats(self, runner: Runner) -> bool:
-        again = runner.forward(self.sample.point)
-        return all(identical(again[name], output) for name, output in self.sample.outputs.items())
+        return self.sample.is_random
 
     def _run(self, point: Arrays, rows: np.ndarray) -> dict[str, np.ndarray]:
         results = self.sample.subject.forward(point)
@@ -153,7 +147,7 @@ class _Batch:
                 for axis in axes:
                     np.moveaxis(keep, axis, 0)[~np.isin(self.rows, kept)] = False
                 inputs[name] = np.where(keep, inputs[name], others[name])
-            if not self.trial.sample(self.sample.case, inputs).outside_domain:
+            if not self.sample.varied(inputs).outside_domain:
                 results = self._run({**self.sample.point, **inputs}, self.rows)
                 mine = {n: self._take(n, r, kept) for n, r in results.items() if self._is_per_sample(n, per_sample)}
                 return self._compare(mine, kept, "when the other samples in the batch change", self.size)

@@ -1,19 +1,20 @@
 """The float64 form that a layer is judged against."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from notebook_harness.core import sweep, values
-from notebook_harness.core.function import Function, as_layer
-from notebook_harness.core.layer import Layer
+from notebook_harness.core.function import FUNCTION_ADAPTERS, Function, as_layer
+from notebook_harness.core.layer import Gradients, Layer, Pullback, as_gradients
 from notebook_harness.core.runner import Runner
 from notebook_harness.core.spec import Spec
 from notebook_harness.cuda import session
 from notebook_harness.errors import UsageError
-from notebook_harness.numerics.floats import EPS32, as_type, epsilon
-from notebook_harness.numerics.tolerance import Arrays, effective_epsilon
+from notebook_harness.numerics.floats import EPS32, EPS64, as_type, finite, identical, is_float, norm
+from notebook_harness.numerics.tolerance import Arrays, attempt, effective_epsilon
 
 
 class OracleRunner(Runner):
@@ -46,24 +47,67 @@ class Oracle:
 
 
 def find_oracle(spec: Spec) -> Oracle | None:
-    independent = spec.reference is not None or spec.subject.independent_reference() is not None
+    if spec.reference is None and spec.subject.independent_reference() is None:
+        return own_form(spec)
+    for candidate in _readings(spec):
+        try:
+            return Oracle(candidate, True, _measured_epsilon(candidate) or EPS32)
+        except (Exception, SystemExit):
+            continue
+    return Oracle(spec, True, EPS64)
+
+
+def _readings(spec: Spec) -> Iterator[Spec]:
+    """A plain reference function takes NumPy arrays. One that refuses them may be written for tensors."""
+    yield spec
+    if spec.reference is not None and not isinstance(spec.reference, Layer):
+        adapted = (adapt(spec.reference) for adapt in FUNCTION_ADAPTERS)
+        yield from (replace(spec, reference=layer) for layer in adapted if layer is not None)
+
+
+def own_form(spec: Spec) -> Oracle | None:
+    """The layer's own float64 copy, if it runs, is at least as fine as float32, and draws the same numbers."""
+    try:
+        eps = _measured_epsilon(spec)
+    except (Exception, SystemExit):
+        return None
+    return Oracle(spec, False, eps) if eps and not draws_by_dtype(spec) else None
+
+
+def _plain_run(spec: Spec) -> tuple[Layer, dict[str, np.ndarray], Runner, dict[str, np.ndarray]]:
+    """The layer and its inputs on the plainest case, then the float64 form and its point."""
     case = sweep.plainest(spec)
     layer, inputs = values.layer_for(spec, case), values.draw_inputs(spec, case)
-    try:
-        runner = Oracle(spec, independent, EPS32).runner(layer, case.seed)
-        point = {name: as_type(array, np.float64) for name, array in {**inputs, **runner.weights}.items()}
-        with np.errstate(all="ignore"):
-            eps = effective_epsilon(runner.forward, point, case.rng("epsilon"))
-    except (Exception, SystemExit):
-        return Oracle(spec, True, epsilon("float64")) if independent else None
-    return Oracle(spec, independent, eps or EPS32) if eps or independent else None
+    runner = OracleRunner(float64_form(spec, layer), spec, case.seed)
+    return layer, inputs, runner, {**{name: as_type(x, np.float64) for name, x in inputs.items()}, **runner.weights}
+
+
+def _measured_epsilon(spec: Spec) -> float | None:
+    _, _, runner, point = _plain_run(spec)
+    with np.errstate(all="ignore"):
+        return effective_epsilon(runner.forward, point, sweep.plainest(spec).rng("epsilon"))
+
+
+def draws_by_dtype(spec: Spec) -> bool:
+    """Whether one seed gives the layer other random numbers in float64, as `torch.randn_like` does."""
+    layer, inputs, runner, point = _plain_run(spec)
+    first, reseeded = (attempt(runner.on(runner.layer, spec.seed + n).forward, point) for n in range(2))
+    if all(identical(y, reseeded.get(name, y)) for name, y in first.items()):
+        return False
+    own = attempt(OracleRunner(layer, spec, spec.seed).forward, inputs)
+    return any(
+        norm(finite(own[name]) - finite(y)) > norm(finite(reseeded[name]) - finite(y)) / 4 > 0
+        for name, y in first.items()
+        if name in own and is_float(y.dtype) and own[name].shape == y.shape == reseeded[name].shape
+    )
 
 
 def float64_form(spec: Spec, layer: Layer) -> Layer:
     """The reference, or else the layer itself, in float64 and with `layer`'s weights."""
     if spec.reference is None:
         return (layer.independent_reference() or layer).astype(np.float64)
-    reference, weights, state = (as_layer(spec.reference, "reference"), layer.named_weights(), layer.named_state())
+    reference = as_layer(spec.reference, "reference").placed([layer])
+    weights, state = layer.named_weights(), layer.named_state()
     if isinstance(reference, Function):
         return _with_keywords(spec, reference, weights, state).astype(np.float64)
     shared_state = {name: array for name, array in state.items() if name in reference.named_state()}
@@ -85,6 +129,7 @@ def _with_keywords(spec: Spec, function: Function, weights: Arrays, state: Array
         raise UsageError(
             f"the reference must take ({', '.join(wanted)}), with any weights by keyword: {error}"
         ) from None
+    function = function.with_arrays({})
     return _FunctionOfWeights(function, keywords, {**weights, **state}, set(weights)) if keywords else function
 
 
@@ -108,9 +153,22 @@ class _FunctionOfWeights(Layer):
         return _FunctionOfWeights(self._function, self._keywords, {**self._held, **arrays}, self._weights)
 
     def reset(self, state: Arrays, seed: int) -> None:
-        self._function = self._function.with_arrays({})
         self._function.reset({}, seed)
+
+    def has_backward(self) -> bool:
+        return self._function.has_own_pullback()
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
         held = {self._keywords[name]: array.copy() for name, array in self._held.items()}
         return self._function.forward(*inputs, **keywords, **held)
+
+    def vjp(self, *inputs: Any, **keywords: Any) -> tuple[Any, Pullback]:
+        held = {self._keywords[name]: array.copy() for name, array in self._held.items()}
+        outputs, pull = self._function.vjp(*inputs, **keywords, **held)
+
+        def pullback(upstream: Any) -> Gradients:
+            found, count = as_gradients(pull(upstream)).inputs, len(inputs) + len(keywords)
+            by_name = dict(zip(self._held, found[count:], strict=True))
+            return Gradients(found[:count], {name: by_name[name] for name in self.named_weights()})
+
+        return outputs, pullback

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from notebook_harness.checks.oracle import Oracle
+from notebook_harness.checks.runners import Runners
 from notebook_harness.core import values
 from notebook_harness.core.case import Case
 from notebook_harness.core.inputs import BATCH
@@ -14,7 +15,7 @@ from notebook_harness.core.runner import Runner, weight_name
 from notebook_harness.core.spec import Spec
 from notebook_harness.numerics import floats, tolerance
 from notebook_harness.numerics.differences import random_signed
-from notebook_harness.numerics.floats import as_type, is_float, rms, wide
+from notebook_harness.numerics.floats import as_type, identical, is_float, rms, wide
 from notebook_harness.numerics.tolerance import Arithmetic, Arrays, Function
 
 #: An output's typical size is taken over at least this many elements, in at most so many draws.
@@ -26,11 +27,30 @@ _OWN_DTYPE_STEP = 4
 class Sample:
     """Everything is computed when first asked for, and then shared by the checks. Don't write to its arrays."""
 
-    def __init__(self, spec: Spec, case: Case, oracle: Oracle | None, inputs: Arrays | None = None) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        case: Case,
+        oracle: Oracle | None,
+        inputs: Arrays | None = None,
+        runners: Runners | None = None,
+    ) -> None:
         self.spec, self.case, self.oracle = spec, case, oracle
         self.inputs = dict(values.draw_inputs(spec, case) if inputs is None else inputs)
-        self.subject = Runner(values.layer_for(spec, case), spec, case.seed)
+        self.runners = runners or Runners(spec, oracle)
+        self.subject = self.runners.subject(case)
         self.point = {**self.inputs, **self.subject.weights}
+
+    def varied(self, inputs: Arrays | None = None, upstream: Arrays | None = None) -> "Sample":
+        """This case and this copy of the layer, with some inputs or upstream gradients replaced."""
+        other = object.__new__(Sample)
+        shared = ("spec", "case", "oracle", "runners", "subject", "_oracle_runner")
+        shared += () if inputs else ("outputs", "_consulted", "typical", "allowed", "is_random")
+        vars(other).update({name: vars(self)[name] for name in shared if name in vars(self)})
+        other.inputs, other.point = {**self.inputs, **(inputs or {})}, {**self.point, **(inputs or {})}
+        if upstream:
+            other.upstream = {**self.upstream, **upstream}
+        return other
 
     @property
     def size(self) -> int:
@@ -41,12 +61,31 @@ class Sample:
         return self.subject.forward(self.point)
 
     @cached_property
+    def is_random(self) -> bool:
+        """By design, that is: another seed gives other outputs, and the same seed the same."""
+
+        def repeats(seed: int) -> bool:
+            again = self.subject.on(self.subject.layer, seed).forward(self.point)
+            return all(identical(again[name], output) for name, output in self.outputs.items())
+
+        # A few elements may well survive one new dropout mask.
+        seeds = range(1, 2 if self.size > 256 else 4 if self.size > 16 else 12)
+        return not all(repeats(self.case.seed + n) for n in seeds) and repeats(self.case.seed)
+
+    @cached_property
+    def _oracle_runner(self) -> Runner:
+        return self.runners.oracle_runner(self.case)
+
+    @property
+    def oracle_error(self) -> BaseException | None:
+        return self._consulted if isinstance(self._consulted, BaseException) else None
+
+    @cached_property
     def _consulted(self) -> tuple[Runner, dict[str, np.ndarray]] | BaseException | None:
         if self.oracle is None:
             return None
         try:
-            runner = self.oracle.runner(self.subject.layer, self.case.seed)
-            return runner, runner.forward(self._widened(self.inputs))
+            return self._oracle_runner, self._oracle_runner.forward(self._widened(self.inputs))
         except (Exception, SystemExit) as error:
             return error
 
@@ -58,17 +97,19 @@ class Sample:
     @cached_property
     def outside_domain(self) -> str:
         """Why this case says nothing about the layer; empty if it does."""
-        if isinstance(self._consulted, BaseException) and self.oracle and self.oracle.defines_domain:
-            return f"the reference raised {type(self._consulted).__name__}: {self._consulted}".partition("\n")[0]
-        as_given = self.case.values == "example" or not all(np.isfinite(wide(x)).all() for x in self.inputs.values())
-        for output in filter(lambda output: is_float(output.dtype), (self.expected or {}).values()):
-            if np.abs(floats.finite(output)).max(initial=0) > floats.largest(self.case.dtype):
-                return f"the right answer overflows {self.case.dtype}"
-            # An infinity may be meant, as in a causal mask. From extreme values it is an overflow.
-            invalid = np.isnan(wide(output)) if self.case.values == "normal" else ~np.isfinite(wide(output))
-            if not as_given and invalid.any():
-                return "the reference is not finite"
-        return ""
+        if (error := self.oracle_error) and self.oracle and self.oracle.defines_domain:
+            return f"the reference raised {type(error).__name__}: {error}".partition("\n")[0]
+        outputs = [output for output in (self.expected or {}).values() if is_float(output.dtype) and output.size]
+        if any(np.abs(floats.finite(output)).max() > floats.largest(self.case.dtype) for output in outputs):
+            return f"the right answer overflows {self.case.dtype}"
+        if self.case.values == "example" or not all(np.isfinite(wide(x)).all() for x in self.inputs.values()):
+            return ""
+        # NaN and infinity must be matched, as in log(−1) or a causal mask. From extreme values they are
+        # more likely the reference's own overflow.
+        usable = [np.isfinite(output) for output in outputs]
+        extreme = self.case.values.startswith(("offset", "scale"))
+        invalid = not all(map(np.all, usable)) if extreme else usable and not any(map(np.any, usable))
+        return "the reference is not finite" if invalid else ""
 
     # The ruler is what tolerances and finite differences are measured on: the float64 form if
     # there is one, else the layer itself.
@@ -100,13 +141,16 @@ class Sample:
 
     @cached_property
     def batch_axes(self) -> dict[str, tuple[int, ...]]:
-        """By input: the axes named "batch", or else a guess at axis 0."""
+        """By input: the axes named "batch", or else the layer's guess."""
         shapes = {name: argument.shape for name, argument in self.spec.arguments.items()}
         if BATCH in self.spec.size_names:
             found = {name: tuple(i for i, item in enumerate(shape) if item == BATCH) for name, shape in shapes.items()}
             return {name: axes for name, axes in found.items() if axes}
-        first = next(iter(shapes.values()))[:1]
-        return {name: (0,) for name, shape in shapes.items() if self.spec.batched and first and shape[:1] == first}
+        names: dict[int | str, str] = dict(zip(self.spec.keywords or range(len(shapes)), shapes, strict=True))
+        guess = self.subject.layer.guess_batch_axes({key: self.inputs[name].shape for key, name in names.items()})
+        first = next((shapes[names[key]][axis] for key, axis in guess.items()), None)
+        same = {names[key]: (axis,) for key, axis in guess.items() if shapes[names[key]][axis] == first}
+        return same if self.spec.batched else {}
 
     @property
     def batch_size(self) -> int | None:
@@ -170,12 +214,14 @@ class Sample:
         if not layer.has_backward() or not any(is_float(output.dtype) for output in self.outputs.values()):
             return []
         wanted = [name for name, argument in self.spec.arguments.items() if argument.grad]
-        wanted += [weight_name(name) for name in layer.named_weights() if name not in layer.frozen_weights()]
+        frozen = set(map(weight_name, layer.frozen_weights()))
+        wanted += [name for name in self.subject.weights if name not in frozen]
         return [name for name in wanted if is_float(self.point[name].dtype) and self.point[name].size]
 
     def draw_upstream(self, purpose: str) -> dict[str, np.ndarray]:
         rng = self.case.rng(purpose)
-        return {name: random_signed(y.shape, rng) for name, y in self.outputs.items() if is_float(y.dtype)}
+        floats = {name: y for name, y in self.outputs.items() if is_float(y.dtype)}
+        return {name: wide(as_type(random_signed(y.shape, rng), y.dtype)) for name, y in floats.items()}
 
     @cached_property
     def upstream(self) -> dict[str, np.ndarray]:

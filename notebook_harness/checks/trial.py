@@ -1,14 +1,21 @@
 """One validation in progress: the spec, and what its checks share."""
 
+import contextlib
+import copy
 import shlex
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
 from notebook_harness.checks.oracle import Oracle, find_oracle, float64_form
+from notebook_harness.checks.runners import Runners
 from notebook_harness.checks.sample import Sample
 from notebook_harness.core import sweep
 from notebook_harness.core.case import Case
+from notebook_harness.core.inputs import BATCH
+from notebook_harness.core.result import Result
 from notebook_harness.core.spec import Spec
+from notebook_harness.cuda import session
 from notebook_harness.cuda.session import LaunchRecord
 from notebook_harness.numerics.tolerance import Arrays
 
@@ -21,34 +28,62 @@ class Trial:
         """Raises for a mistake in the spec. Nothing of the layer runs yet."""
         self.spec, self.target = spec, target
         self.launches: list[LaunchRecord] = []
+        #: Runs a check by name. With it, failures are shrunk.
+        self.run_check: Callable[[str, Trial], Result] | None = None
+        #: Set while shrinking, when it only matters whether a case fails.
+        self.in_a_hurry = False
         inherited = {option: getattr(spec, option) for option in _INHERITED}
         self._specs = {"": spec, **{name: replace(variant, **inherited) for name, variant in spec.variants.items()}}
-        self._oracles: dict[str, Oracle | None] = {}
+        self._runners: dict[str, Runners] = {}
         for variant in self._specs.values():
             if variant.reference is not None:
                 float64_form(variant, variant.subject)
         self.cases, self.edge_cases = sweep.cases(spec), sweep.edge_cases(spec)
 
+    def narrowed(self, cases: list[Case], in_a_hurry: bool = False) -> "Trial":
+        """The same validation on other cases, with a launch log of its own."""
+        other = copy.copy(self)
+        for cached in ("_all_samples", "_dropped"):
+            vars(other).pop(cached, None)
+        other.cases, other.edge_cases, other.launches = cases, [], []
+        other.run_check, other.in_a_hurry = None, in_a_hurry
+        return other
+
+    def _runners_of(self, variant: str) -> Runners:
+        if variant not in self._runners:
+            self._runners[variant] = Runners(self._specs[variant], find_oracle(self._specs[variant]))
+        return self._runners[variant]
+
     def oracle(self, variant: str = "") -> Oracle | None:
-        if variant not in self._oracles:
-            self._oracles[variant] = find_oracle(self._specs[variant])
-        return self._oracles[variant]
+        return self._runners_of(variant).oracle
 
     def sample(self, case: Case, inputs: Arrays | None = None) -> Sample:
-        return Sample(self._specs[case.variant], case, self.oracle(case.variant), inputs)
+        runners = self._runners_of(case.variant)
+        return Sample(runners.spec, case, runners.oracle, inputs, runners)
 
     @cached_property
     def _all_samples(self) -> list[Sample]:
-        return [self.sample(case) for case in self.cases]
+        samples = [self.sample(case) for case in self.cases]
+        # The first answer is taken before any other case runs, so `purity` can see what those leave behind.
+        for first in samples[:1]:
+            with contextlib.suppress(Exception, SystemExit), session.using(case=first.case.id):
+                _ = first.outside_domain or first.outputs
+        return samples
+
+    @cached_property
+    def _dropped(self) -> list[Sample]:
+        ran = [sample.case for sample in self._all_samples if not sample.oracle_error]
+        alone = len(self._all_samples) == 1
+        return [s for s in self._all_samples if s.outside_domain and not _is_accident(s, [s.case] if alone else ran)]
 
     @property
     def samples(self) -> list[Sample]:
         """The ordinary cases that lie in the layer's domain, the plainest first."""
-        return [sample for sample in self._all_samples if not sample.outside_domain]
+        return [sample for sample in self._all_samples if sample not in self._dropped]
 
     @property
     def dropped(self) -> list[Sample]:
-        return [sample for sample in self._all_samples if sample.outside_domain]
+        return list(self._dropped)
 
     def rerun(self, check: str, case: str) -> str:
         """The line that runs one check on one case again."""
@@ -58,3 +93,16 @@ class Trial:
             return shlex.join(words + ["--case", case] * bool(case) + ["--seed", str(seed)] * bool(seed))
         options = [f"checks=[{check!r}]", *[f"case={case!r}"] * bool(case), *[f"seed={seed}"] * bool(seed)]
         return f"nh.validate(..., {', '.join(options)})"
+
+
+def _is_accident(sample: Sample, ran: list[Case]) -> bool:
+    """A layer's own float64 copy may set the limits of its sizes. Between sizes that work, an exception is a crash."""
+    error, case = sample.oracle_error, sample.case
+    if error is None or (sample.oracle and sample.oracle.independent) or sample.subject.layer.is_refusal(error):
+        return False
+    others = [other.sizes for other in ran if other.variant == case.variant]
+    return case.values == "normal" and all(
+        any(sizes[name] <= size for sizes in others) and any(sizes[name] >= size for sizes in others)
+        for name, size in case.sizes.items()
+        if name != BATCH
+    )

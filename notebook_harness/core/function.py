@@ -10,6 +10,8 @@ from notebook_harness.errors import UsageError
 
 #: Each gives a layer for the objects that it knows, and None for the rest. `adapters` fills this.
 ADAPTERS: list[Callable[[object], Layer | None]] = []
+#: Each gives a plain function as a layer over its framework's arrays, or None if that isn't loaded.
+FUNCTION_ADAPTERS: list[Callable[[Callable[..., Any]], Layer | None]] = []
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature | None:

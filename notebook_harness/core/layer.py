@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import inspect
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -115,6 +116,31 @@ class Layer:
     def parts(self, *inputs: Any, **keywords: Any) -> list[Part]:
         return []
 
+    def has_own_pullback(self) -> bool:
+        """Whether a pullback holds all that it needs. A `backward` may rely on the last `forward` instead."""
+        return type(self).vjp is not Layer.vjp and all(child.has_own_pullback() for _, child in self._children())
+
+    def known_failures(self) -> dict[str, str]:
+        """Checks that this layer fails by design, with the reasons."""
+        return {check: why for _, child in self._children() for check, why in child.known_failures().items()}
+
+    def guess_batch_axes(self, shapes: Mapping[int | str, tuple[int, ...]]) -> dict[int | str, int]:
+        """By position or keyword, for a spec that names no batch axis."""
+        first = next(iter(shapes.values()))[:1]
+        return {key: 0 for key, shape in shapes.items() if first and shape[:1] == first}
+
+    def is_refusal(self, error: BaseException) -> bool:
+        """Whether an exception from the float64 copy is a deliberate check of its arguments."""
+        return self.float64_defines_domain
+
+    def out_of_place(self) -> Layer | None:
+        """A copy with its in-place options turned off, if it has any that are on."""
+        return None
+
+    def placed(self, neighbours: Sequence[object]) -> Layer:
+        """This layer, on the device of the given examples or layers, if it has no device of its own."""
+        return self
+
     def named_weights(self) -> dict[str, np.ndarray]:
         return self._arrays(weights=True)
 
@@ -144,6 +170,10 @@ class Layer:
             object.__setattr__(twin, name, value)
         return twin
 
+    def borrowing(self, weights: Mapping[str, np.ndarray]) -> Layer:
+        """Like `with_arrays`, but only good for `reset`, `forward` and `vjp`, so it need not be a copy."""
+        return self.with_arrays(weights)
+
     def astype(self, dtype: DTypeLike) -> Self:
         arrays = {**self.named_weights(), **self.named_state()}
         return self.with_arrays({name: as_type(array, dtype) for name, array in arrays.items()})
@@ -154,11 +184,14 @@ class Layer:
         def restored(path: str, leaf: Any) -> Any:
             return state[path].copy() if path in state else leaf
 
-        for name, value in self._fields().items():
-            if state and any(path in state for path, _ in _flattened(value, name)):
+        for name, value in self._fields().items() if state else ():
+            if any(path in state for path, _ in _flattened(value, name)):
                 object.__setattr__(self, name, _mapped(value, name, restored))
-        for name in {"rng", *self._generators()}:
-            object.__setattr__(self, name, np.random.default_rng(seed))
+        for name, rng in {"rng": None, **self._generators()}.items():
+            if rng is not None and type(rng.bit_generator) is np.random.PCG64:
+                rng.bit_generator.state = _first_state(seed)
+            else:
+                object.__setattr__(self, name, np.random.default_rng(seed))
         for number, (path, child) in enumerate(self._children(), 1):
             child.reset(_under(state, path), hash((seed, number)) % 2**32)
 
@@ -243,6 +276,12 @@ class Layer:
         arguments = {f.name: fields[f.name] for f in dataclasses.fields(self) if f.init}
         again, new = vars(dataclasses.replace(self)), vars(dataclasses.replace(self, **arguments))
         return {name: new[name] for name in extra if name in again and identical(again[name], vars(self)[name])}
+
+
+@functools.lru_cache(maxsize=1024)
+def _first_state(seed: int) -> Any:
+    """Seeding a generator takes ten times as long as setting its state."""
+    return np.random.PCG64(seed).state
 
 
 def as_gradients(returned: Any) -> Gradients:

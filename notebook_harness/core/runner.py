@@ -1,15 +1,19 @@
 """Calls a layer as the checks need it called: on fresh copies, from the same state, with named arrays."""
 
-from collections.abc import Mapping
-from typing import Any
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
 import numpy as np
 
+from notebook_harness.core import randomness
 from notebook_harness.core.inputs import as_array
 from notebook_harness.core.layer import Gradients, Layer, as_gradients
 from notebook_harness.core.spec import Spec
 from notebook_harness.numerics.floats import as_type, is_float
 from notebook_harness.numerics.tolerance import Arrays
+
+_BACKWARD_SEED = 2**31
 
 
 class ContractError(Exception):
@@ -33,37 +37,71 @@ class Runner:
         self._own_names = {weight_name(name): name for name in own}
         self._state = {name: array.copy() for name, array in layer.named_state().items()}
 
+    def on(self, layer: Layer, seed: int | None = None) -> Self:
+        """The same calls to another copy of the layer, which has the same weights and state."""
+        twin = copy.copy(self)
+        twin.layer, twin.seed = layer, self.seed if seed is None else seed
+        return twin
+
     def prepare(self, point: Arrays) -> tuple[Layer, tuple[np.ndarray, ...], dict[str, np.ndarray]]:
         """The layer to call, and its positional and keyword arguments."""
+        return self._ready(self.copied(point), self.layer.with_arrays)
+
+    def copied(self, point: Arrays) -> dict[str, np.ndarray]:
+        """The point, with inputs that a layer is free to spoil."""
+        return {**point, **{name: point[name].copy() for name in self.spec.arguments}}
+
+    def _ready(
+        self, point: Arrays, reweighted: Callable[[Arrays], Layer]
+    ) -> tuple[Layer, tuple[np.ndarray, ...], dict[str, np.ndarray]]:
         changed = {
             own: point[name]
             for name, own in self._own_names.items()
             if point.get(name, self.weights[name]) is not self.weights[name]
         }
-        layer = self.layer.with_arrays(changed) if changed else self.layer
+        layer = reweighted(changed) if changed else self.layer
         layer.reset(self._state, self.seed)
-        inputs = tuple(point[name].copy() for name in self.spec.arguments)
-        return (
-            (layer, (), dict(zip(self.spec.keywords, inputs, strict=True)))
-            if self.spec.keywords
-            else (layer, inputs, {})
-        )
+        inputs = tuple(point[name] for name in self.spec.arguments)
+        if self.spec.keywords:
+            return layer, (), dict(zip(self.spec.keywords, inputs, strict=True))
+        return layer, inputs, {}
 
     def forward(self, point: Arrays) -> dict[str, np.ndarray]:
-        layer, inputs, keywords = self.prepare(point)
-        return named_outputs(layer.forward(*inputs, **keywords))
+        return snapshot(self.live_forward(self.copied(point)))
 
     def vjp(self, point: Arrays, upstream: Arrays) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
         """The outputs, and the gradients that the layer gives, by the names of the point."""
-        layer, inputs, keywords = self.prepare(point)
-        returned, pullback = layer.vjp(*inputs, **keywords)
-        outputs = named_outputs(returned)
-        grads = [as_type(upstream[name], y.dtype) if is_float(y.dtype) else None for name, y in outputs.items()]
-        gradients = as_gradients(pullback(tuple(grads) if isinstance(returned, tuple | list) else grads[0]))
-        return outputs, self._named_gradients(gradients)
+        live, pull = self.live_vjp(self.copied(point))
+        outputs = snapshot(live)
+        return outputs, snapshot(pull(upstream_for(outputs, upstream)))
 
     def gradients(self, point: Arrays, upstream: Arrays) -> dict[str, np.ndarray]:
         return self.vjp(point, upstream)[1]
+
+    # The live calls copy nothing: the layer gets the very arrays, and its own come back.
+
+    def live_forward(self, point: Arrays) -> dict[str, np.ndarray]:
+        layer, inputs, keywords = self._ready(point, self.layer.borrowing)
+        with randomness.preserved():
+            randomness.seed_globals(self.seed)
+            return _live_outputs(layer.forward(*inputs, **keywords))
+
+    def live_vjp(self, point: Arrays) -> tuple[dict[str, np.ndarray], Callable[[Arrays], dict[str, np.ndarray]]]:
+        layer, inputs, keywords = self._ready(point, self.layer.borrowing)
+        with randomness.preserved():
+            randomness.seed_globals(self.seed)
+            returned, pullback = layer.vjp(*inputs, **keywords)
+        outputs = _live_outputs(returned)
+
+        def pull(upstream: Arrays) -> dict[str, np.ndarray]:
+            grads = tuple(upstream.get(name) for name in outputs)
+            with randomness.preserved():
+                # In real use, a backward that draws from a global generator doesn't get its forward's numbers.
+                randomness.seed_globals(self.seed + _BACKWARD_SEED)
+                gradients = as_gradients(pullback(grads if isinstance(returned, tuple | list) else grads[0]))
+            return self._named_gradients(gradients)
+
+        return outputs, pull
 
     def _named_gradients(self, gradients: Gradients) -> dict[str, np.ndarray]:
         names = list(self.spec.arguments)
@@ -82,7 +120,20 @@ class Runner:
         return {name: _array(g, f"the gradient of {name}") for name, g in named.items() if g is not None}
 
 
+def snapshot(arrays: Arrays) -> dict[str, np.ndarray]:
+    return {name: array.copy() for name, array in arrays.items()}
+
+
+def upstream_for(outputs: Arrays, upstream: Arrays) -> dict[str, np.ndarray]:
+    """Fresh upstream gradients, each in its output's dtype."""
+    return {name: as_type(upstream[name], y.dtype) for name, y in outputs.items() if is_float(y.dtype)}
+
+
 def named_outputs(returned: Any) -> dict[str, np.ndarray]:
+    return snapshot(_live_outputs(returned))
+
+
+def _live_outputs(returned: Any) -> dict[str, np.ndarray]:
     if not isinstance(returned, tuple | list):
         return {"output": _array(returned, "the output")}
     if not returned:
@@ -92,6 +143,8 @@ def named_outputs(returned: Any) -> dict[str, np.ndarray]:
 
 
 def _array(value: Any, what: str) -> np.ndarray:
+    if type(value) is np.ndarray and value.dtype.isnative and (value.dtype.kind in "biu" or is_float(value.dtype)):
+        return value
     try:
         return as_array(value)
     except ValueError:

@@ -32,7 +32,12 @@ class Known:
     def covers(self, case: Case | None, message: str) -> bool:
         if self.when and not (case and self.when(case)):
             return False
-        return self.match is None or self.match in message or bool(re.search(self.match, message))
+        if self.match is None or self.match in message:
+            return True
+        try:
+            return bool(re.search(self.match, message))
+        except re.error:  # plain text, such as "at [0"
+            return False
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +56,8 @@ class Spec:
     tolerance: float = 1.0
     bitwise: bool = False
     batched: bool = True
+    #: Arguments written in place by design: positions, keywords, weights' names, and "grad".
+    overwrites: Sequence[int | str] = ()
     rebuild: Callable[[], Any] | None = None
     pairs: Sequence[Any] = ()
     #: Other configurations of the same layer, by name. Their cases join this spec's.
@@ -70,10 +77,10 @@ class Spec:
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        for option in ("dtypes", "checks", "require"):
+        for option in ("dtypes", "checks", "require", "overwrites"):
             if not isinstance(value := getattr(self, option), list | tuple | set | None):
                 object.__setattr__(self, option, [value])
-        for derived in ("subject", "arguments", "allowed_sizes", "tested_dtypes", "stored_pairs", "known"):
+        for derived in ("arguments", "subject", "allowed_sizes", "tested_dtypes", "stored_pairs", "known", "spoiled"):
             getattr(self, derived)  # each raises for a mistake, which should show at once
         self._check_options()
         self._check_signature()
@@ -108,7 +115,24 @@ class Spec:
     @cached_property
     def subject(self) -> Layer:
         """`layer`, behind the `Layer` interface."""
-        return as_layer(self.layer)
+        return as_layer(self.layer).placed(list(self._items.values()))
+
+    @property
+    def _items(self) -> dict[Any, Any]:
+        return dict(self.inputs if isinstance(self.inputs, Mapping) else enumerate(self.inputs))
+
+    @cached_property
+    def spoiled(self) -> set[str]:
+        """`overwrites`, by the names that messages use, with "grad" for every upstream gradient."""
+        names: dict[Any, str] = {"grad": "grad"}
+        names |= {name: f"weight {name!r}" for name in (self.subject.named_weights() if self.overwrites else ())}
+        names |= {**dict(enumerate(self.arguments)), **dict(zip(self.keywords, self.arguments, strict=False))}
+        signature = self.subject.signature() if self.overwrites and not self.keywords else None
+        names |= dict(zip(signature.parameters, self.arguments, strict=False)) if signature else {}
+        for item in self.overwrites or ():
+            if not isinstance(item, int | str) or item not in names:
+                raise unknown("argument in overwrites:", item, map(str, names))
+        return {names[item] for item in self.overwrites or ()}
 
     @property
     def title(self) -> str:
@@ -125,8 +149,7 @@ class Spec:
             raise UsageError(
                 'inputs must be a list with an item per argument, such as [("batch", 64)], or a dictionary'
             )
-        items = self.inputs.items() if isinstance(self.inputs, Mapping) else enumerate(self.inputs)
-        return {f"input {key!r}": as_input(item) for key, item in items}
+        return {f"input {key!r}": as_input(item) for key, item in self._items.items()}
 
     @cached_property
     def size_names(self) -> list[str]:
@@ -178,7 +201,8 @@ class Spec:
     def known(self) -> dict[str, list[Known]]:
         if not isinstance(self.expect, Mapping):
             raise UsageError('expect must map checks to reasons, such as {"batch": "mixes samples by design"}')
-        listed = {check: given if isinstance(given, list | tuple) else [given] for check, given in self.expect.items()}
+        expected = {**self.subject.known_failures(), **self.expect}
+        listed = {check: given if isinstance(given, list | tuple) else [given] for check, given in expected.items()}
         return {check: [k if isinstance(k, Known) else Known(str(k)) for k in given] for check, given in listed.items()}
 
     def variant(self, name: str) -> Spec:

@@ -80,14 +80,14 @@ def _integers(
 
 
 def layer_for(spec: Spec, case: Case) -> Layer:
-    """A private copy of the layer, with the case's weights and dtype."""
+    """A private copy of the layer, with the case's weights and dtype. Sizes and values play no part."""
     weights = spec.subject.named_weights()
     # A layer that is in the tested dtype already may keep some weights in another on purpose.
     as_it_is = any(weight.dtype.name == case.dtype for weight in weights.values())
     layer = spec.subject.with_arrays({}) if as_it_is else spec.subject.astype(case.dtype)
     if not case.random_weights:
         return layer
-    rng, frozen = case.rng("weights"), layer.frozen_weights()
+    rng, frozen = Case({}, case.dtype, variant=case.variant, seed=case.seed).rng("weights"), layer.frozen_weights()
     trainable = {name: weight for name, weight in layer.named_weights().items() if name not in frozen}
     return layer.with_arrays({name: _randomised(weight, rng) for name, weight in trainable.items()})
 

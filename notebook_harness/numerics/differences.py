@@ -14,8 +14,9 @@ _SAFETY = 8
 
 
 def random_signed(shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
-    """From ±U(0.5, 1.5), so no element is too small to matter, and exact in every float type."""
-    return np.asarray(rng.integers(64, 192, shape) / 128 * rng.choice((-1.0, 1.0), shape))
+    """From ±U(0.5, 1.5), so no element is too small to matter."""
+    unit = rng.uniform(-1, 1, shape)
+    return np.asarray(unit + np.copysign(0.5, unit))
 
 
 def direction(x: np.ndarray, rng: np.random.Generator, keep_ties: bool = False) -> np.ndarray:

@@ -1,5 +1,7 @@
 """Float types, and the few array measures that every other module needs."""
 
+import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -21,10 +23,11 @@ def dtype_of(given: DTypeLike) -> np.dtype:
 
 
 def is_float(dtype: DTypeLike) -> bool:
-    found = dtype_of(dtype)
+    found = dtype if isinstance(dtype, np.dtype) else dtype_of(dtype)
     return found.kind == "f" or found.type.__name__ == "bfloat16"
 
 
+@functools.cache
 def _limits(dtype: DTypeLike) -> Any:
     found = dtype_of(dtype)
     if found.kind == "f":
@@ -57,13 +60,20 @@ def as_type(array: np.ndarray, dtype: DTypeLike) -> np.ndarray:
 
 
 def finite(values: ArrayLike) -> np.ndarray:
-    """In float64, with zero for NaN and infinity."""
+    """In float64, with zero for NaN and infinity. It may be the given array itself."""
     array = wide(values)
-    return np.where(np.isfinite(array), array, 0.0)
+    usable = np.isfinite(array)
+    return array if usable.all() else np.where(usable, array, 0.0)
 
 
 def norm(values: ArrayLike) -> float:
-    return float(np.linalg.norm(finite(values).ravel()))
+    """Of the finite values."""
+    flat = wide(values).ravel()
+    with np.errstate(all="ignore"):
+        if math.isfinite(squares := float(flat @ flat)):
+            return math.sqrt(squares)
+    scale = float(np.abs(flat := finite(flat)).max()) or 1.0
+    return scale * float(np.linalg.norm(flat / scale))
 
 
 def rms(values: ArrayLike) -> float:

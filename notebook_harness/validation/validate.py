@@ -11,6 +11,7 @@ import numpy as np
 from notebook_harness.checks import CHECKS
 from notebook_harness.checks.evidence import describe_exception
 from notebook_harness.checks.trial import Trial
+from notebook_harness.core import randomness
 from notebook_harness.core.result import Result, Status
 from notebook_harness.core.spec import Spec
 from notebook_harness.core.summary import Summary
@@ -49,7 +50,7 @@ def run(spec: Spec, device: str | None = None, target: str = "") -> Report:
     """`target` is what the command line calls this spec."""
     names, device = selected_checks(spec), session.choose_device(device)
     # Extreme values are tried on purpose, and their overflows are judged rather than printed.
-    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"), randomness.preserved():
         trial = Trial(spec, target)
         with session.using(device=device, log=trial.launches):
             results = [_run_check(name, trial) for name in names]
