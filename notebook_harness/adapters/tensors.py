@@ -81,10 +81,32 @@ class _StandIn(torch.autograd.Function):
         return grad, None
 
 
+def seeded(roots: list[tuple[torch.Tensor, Loan]]) -> torch.Tensor:
+    """A scalar whose backward hands each output its upstream gradient.
+
+    Passing those to `torch.autograd.grad` would import SymPy, which takes as long as a whole validation.
+    """
+    with torch.enable_grad():
+        return _Seed.apply([loan.tensor() for _, loan in roots], *(output for output, _ in roots))
+
+
+class _Seed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, upstream: list[torch.Tensor], *outputs: torch.Tensor) -> torch.Tensor:
+        ctx.upstream = upstream
+        return outputs[0].new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return None, *ctx.upstream
+
+
 def _root(array: np.ndarray) -> np.ndarray | None:
     """The dense array that this one views, or None if torch can't describe the view."""
     root = array
     while isinstance(root.base, np.ndarray) and root.base.dtype == array.dtype and array.size:
         root = root.base
     expressible = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
-    return root if expressible and root.flags.writeable and (root.flags.c_contiguous or root.flags.f_contiguous) else None
+    return (
+        root if expressible and root.flags.writeable and (root.flags.c_contiguous or root.flags.f_contiguous) else None
+    )

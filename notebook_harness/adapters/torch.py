@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from notebook_harness.adapters import torch_modules
-from notebook_harness.adapters.tensors import Loan, tensors_in, to_array, to_tensor
+from notebook_harness.adapters.tensors import Loan, seeded, tensors_in, to_array, to_tensor
 from notebook_harness.core.function import Function, signature_of
 from notebook_harness.core.layer import Gradients, Layer, Pullback, Saved
 from notebook_harness.core.runner import ContractError
@@ -41,7 +41,7 @@ class _Autograd(Layer):
     _device: torch.device | None = None
     _seed = 0
 
-    def _apply(self, *inputs: torch.Tensor, **keywords: torch.Tensor) -> Any:
+    def _call(self, *inputs: torch.Tensor, **keywords: torch.Tensor) -> Any:
         raise NotImplementedError
 
     def _trainable(self) -> dict[str, torch.Tensor]:
@@ -88,7 +88,7 @@ class _Autograd(Layer):
 
     def _outputs(self, tensors: list[torch.Tensor], keywords: Mapping[str, Any]) -> list[torch.Tensor]:
         count = len(tensors) - len(keywords)
-        returned = self._apply(*tensors[:count], **dict(zip(keywords, tensors[count:], strict=True)))
+        returned = self._call(*tensors[:count], **dict(zip(keywords, tensors[count:], strict=True)))
         if not (outputs := tensors_in(returned)):
             raise ContractError(f"{self.title()} returned {type(returned).__name__}, which holds no tensor")
         return outputs
@@ -114,8 +114,7 @@ class _Autograd(Layer):
                 # Autograd's own threads would not see the session that launches are logged in.
                 same_thread = torch.autograd.set_multithreading_enabled(False)
                 with same_thread, self._running([*loans, *(loan for _, loan in roots)], seed):
-                    ys, us = [y for y, _ in roots], [loan.tensor() for _, loan in roots]
-                    found = torch.autograd.grad(ys, list(sources.values()), us, allow_unused=True)
+                    found = torch.autograd.grad(seeded(roots), list(sources.values()), allow_unused=True)
             arrays = {key: None if g is None else to_array(g) for key, g in zip(sources, found, strict=True)}
             return Gradients(tuple(map(arrays.get, range(len(loans)))), {name: arrays[name] for name in weights})
 
@@ -131,7 +130,7 @@ class TorchFunction(_Autograd, Function):
         super().__init__(function)
         self._device = device
 
-    def _apply(self, *inputs: torch.Tensor, **keywords: torch.Tensor) -> Any:
+    def _call(self, *inputs: torch.Tensor, **keywords: torch.Tensor) -> Any:
         return self._forward(*inputs, **keywords)
 
     def title(self) -> str:
@@ -155,7 +154,7 @@ class TorchModule(_Autograd):
             raise UsageError(f"{self.title()} is on {tensors[0].device}: move it with .to({str(device)!r})")
         self._device = tensors[0].device if tensors else device
 
-    def _apply(self, *inputs: torch.Tensor, **keywords: torch.Tensor) -> Any:
+    def _call(self, *inputs: torch.Tensor, **keywords: torch.Tensor) -> Any:
         return self._module(*inputs, **keywords)
 
     def _trainable(self) -> dict[str, torch.Tensor]:

@@ -40,7 +40,9 @@ def duplicate(module: nn.Module, replacements: Mapping[int, torch.Tensor]) -> nn
         return copy.deepcopy(module, dict(memo))
     except Exception:
         attributes = [value for part in module.modules() for value in vars(part).values()]
-        held = [v for v in attributes if not (isinstance(v, dict) and any(isinstance(i, nn.Module) for i in v.values()))]
+        held = [
+            v for v in attributes if not (isinstance(v, dict) and any(isinstance(i, nn.Module) for i in v.values()))
+        ]
         return copy.deepcopy(module, memo | {id(value): value for value in held if not _can_copy(value, memo)})
 
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from notebook_harness.checks import progress
+from notebook_harness.checks.diagnosis import WORST_FIRST, diagnose
 from notebook_harness.checks.sample import Sample
 from notebook_harness.checks.trial import Trial
 from notebook_harness.core.case import Case
@@ -19,10 +21,8 @@ from notebook_harness.cuda.nvrtc import CompileError
 from notebook_harness.errors import IncompleteError, UsageError
 from notebook_harness.numerics import patterns
 from notebook_harness.numerics.floats import identical
-from notebook_harness.numerics.statistics import ErrorStats, absolute_error, error_ratio, sensitivity
+from notebook_harness.numerics.statistics import Element, ErrorStats, Moments, absolute_error, error_ratio, sensitivity
 
-_WORST_FIRST = (Status.CRASHED, Status.FAILED, Status.INCOMPLETE)
-_KINDS_SHOWN = 3
 _MAP_ROWS, _MAP_COLUMNS = 32, 64
 _LONGEST_EXCEPTION = 2000
 _PACKAGE = Path(__file__).parents[1]
@@ -33,6 +33,7 @@ class Bound:
     """The error allowed in one array. Both parts cost calls, so they are computed only when needed."""
 
     allowed: Callable[[], np.ndarray]
+    #: How far each element could leap through rounding alone; zero for most.
     jumps: Callable[[], np.ndarray] | None = None
 
     def mapped(self, change: Callable[[np.ndarray], np.ndarray]) -> "Bound":
@@ -71,10 +72,12 @@ class Evidence:
     @contextmanager
     def watching(self, sample: Sample, may_refuse: bool = False) -> Iterator[None]:
         """Turns whatever the layer raises into a finding, so that the next case still runs."""
+        progress.tell().case_started(sample.case)
         try:
             with session.using(case=sample.case.id):
                 yield
         except KernelError as error:
+            progress.tell().raised(error)
             for fault in error.faults:
                 self.add(sample, fault.headline, *fault.details, kind=f"{fault.kind} {fault.places}")
         except ContractError as error:
@@ -86,6 +89,7 @@ class Evidence:
             if may_refuse:
                 self.notes.append(f"Refused {sample.case}: {headline}")
             else:
+                progress.tell().raised(error)
                 self.add(sample, headline, *details, status=Status.CRASHED, kind=f"{type(error)} {details[-1:]}")
 
     def add(
@@ -111,53 +115,53 @@ class Evidence:
         bound: Bound,
         source: str,
         headline: str = "{subject} is {pattern}",
+        kind: str = "",
     ) -> bool:
-        """`source` completes "got 1, … 2", as in "the reference gives"."""
+        """`source` completes "got 1, … 2", as in "the reference gives". One `kind` is reported once."""
         if got.shape != expected.shape:
             self.add(sample, f"{subject} has shape {got.shape}, but {source} {expected.shape}", kind=f"{subject} shape")
             return False
+        if identical(got, expected):
+            self.record_identical(sample, subject, expected, bound)
+            return True
         allowed, left_out = np.broadcast_to(bound.allowed(), got.shape), 0
         errors = absolute_error(got, expected)
         if bound.jumps and (error_ratio(errors, allowed) > 1).any():
-            excused = bound.jumps() & np.isfinite(errors)
+            excused = (errors <= bound.jumps()) & (bound.jumps() > 0)
             allowed, left_out = np.where(excused, np.inf, allowed), int(excused.sum())
-        stats = ErrorStats.of(got, expected, allowed, got.dtype)
+        ratios = error_ratio(errors, allowed)
+        stats = ErrorStats.of(got, expected, allowed, got.dtype, errors, ratios)
         comparison = Comparison(sample.case.id, subject, stats, sensitivity(expected, allowed), left_out)
         self.comparisons.append(comparison)
-        ratios = error_ratio(errors, allowed)
         self.offer_map(sample, subject, ratios)
         if stats.worst and not comparison.ok:
-            worst, pattern = stats.worst, patterns.describe(got, expected, ratios > 1)
+            worst, pattern = stats.worst, patterns.describe(got, expected, ratios > 1, sample.case.sizes)
             values = f"got {worst.got:.9g}, {source} {worst.expected:.9g} (allowed error {worst.allowed:.2g})"
             self.add(
                 sample,
                 headline.format(subject=subject, pattern=pattern),
                 f"at {list(worst.index)}: {values}",
-                kind=f"{subject} {headline}",
+                kind=kind or f"{subject} {headline}",
                 arrays={"got": got, "expected": expected, "allowed": allowed},
             )
         return comparison.ok
 
-    def compare_twins(
-        self,
-        sample: Sample,
-        subject: str,
-        got: np.ndarray,
-        expected: np.ndarray,
-        bound: Bound,
-        source: str,
-        headline: str,
-    ) -> bool:
-        """For two runs of the layer, which are mostly identical and then need no tolerance."""
-        return self.compare(
-            sample, subject, got, expected, EXACT if identical(got, expected) else bound, source, headline
-        )
+    #: For two runs of the layer.
+    compare_twins = compare
+
+    def record_identical(self, sample: Sample, subject: str, array: np.ndarray, bound: Bound) -> None:
+        """A comparison that found no difference. The bound is still what its sensitivity comes from."""
+        allowed, none = np.broadcast_to(bound.allowed(), array.shape), Moments(array.size)
+        first = (0,) * array.ndim
+        worst = Element(first, *[float(array[first])] * 2, float(allowed[first]), 0.0, 0.0) if array.size else None
+        stats = ErrorStats(none, none, none, worst)
+        self.comparisons.append(Comparison(sample.case.id, subject, stats, sensitivity(array, allowed)))
 
     def offer_map(self, sample: Sample, subject: str, ratios: np.ndarray) -> None:
         """The report shows one map: of the smallest failure with a pattern to see, else of the nearest miss."""
         worst, telling = float(ratios.max(initial=0)), ratios.size > 16 and min(ratios.shape[-2:]) > 1
         rank = (worst > 1, telling, -ratios.size if worst > 1 else worst)
-        if worst and (not self._maps or rank > self._maps[0][0]):
+        if worst and not self.trial.in_a_hurry and (not self._maps or rank > self._maps[0][0]):
             self._maps[:] = [(rank, ErrorMap(f"{subject}, {sample.case}", ratios.shape, _pooled_cells(ratios)))]
 
     def skip(self, reason: str) -> Result:
@@ -173,8 +177,9 @@ class Evidence:
             return self._result(Status.INCOMPLETE, self._why_nothing_held())
         if blind := sum(comparison.is_blind for comparison in self.comparisons):
             self.notes.append(f"{blind} comparison(s) would have accepted all zeros, and don't count.")
-        typical = float(np.median(sharp)) if sharp else 0
-        return self._result(Status.PASSED, passed + f"; a relative fault of {typical:.0e} would show" * bool(typical))
+        typical = float(np.median([s for s in sharp if s])) if any(sharp) else 0
+        shown = f"; a relative fault of {typical:.0e} would show" if typical else "; any fault would show" * bool(sharp)
+        return self._result(Status.PASSED, passed + shown)
 
     def _why_nothing_held(self) -> str:
         if self.comparisons or self.trial.samples or not self.trial.dropped:
@@ -185,7 +190,7 @@ class Evidence:
     def _failure(self) -> Result | None:
         self.findings = [self._excused(finding) for finding in self.findings]
         if open_ := [finding for finding in self.findings if not finding.known]:
-            status = next(status for status in _WORST_FIRST if any(finding.status == status for finding in open_))
+            status = next(status for status in WORST_FIRST if any(finding.status == status for finding in open_))
             return self._result(status, self._diagnosis(open_))
         if self.findings:
             return self._result(Status.XFAILED, f"known: {self.findings[0].known}\n{self._diagnosis(self.findings)}")
@@ -199,22 +204,9 @@ class Evidence:
         return finding
 
     def _diagnosis(self, findings: list[Finding]) -> str:
-        kinds: dict[str, list[Finding]] = {}
-        for finding in sorted(findings, key=lambda f: (_WORST_FIRST.index(f.status), f.size)):
-            kinds.setdefault(finding.kind, []).append(finding)
-        paragraphs = [self._paragraph(same) for same in list(kinds.values())[:_KINDS_SHOWN]]
-        more = len(kinds) - len(paragraphs)
-        return "\n".join(paragraphs + [f"… and {more} more kind(s) of failure"] * bool(more))
-
-    def _paragraph(self, same: list[Finding]) -> str:
-        smallest, lines = same[0], [str(same[0])]
-        runnable = (
-            smallest.case if any(smallest.case == c.id for c in (*self.trial.cases, *self.trial.edge_cases)) else ""
-        )
-        if runnable:
-            count = len({finding.case for finding in same})
-            lines.append(f"smallest failing case: {Case.parse(runnable, 0)}" + f" ({count} cases fail)" * (count > 1))
-        return "\n  ".join([*lines, f"rerun: {self.trial.rerun(self.check, runnable)}"])
+        message, shrunk = diagnose(self.trial, self.check, findings)
+        self.findings = [*self.findings, *shrunk]
+        return message
 
     def _result(self, status: Status, message: str) -> Result:
         if status == Status.PASSED and self.check in self.trial.spec.known:

@@ -105,14 +105,14 @@ def draws_by_dtype(spec: Spec) -> bool:
 def float64_form(spec: Spec, layer: Layer) -> Layer:
     """The reference, or else the layer itself, in float64 and with `layer`'s weights."""
     if spec.reference is None:
-        return (layer.independent_reference() or layer).astype(np.float64)
+        return layer.float64_form()
     reference = as_layer(spec.reference, "reference").placed([layer])
     weights, state = layer.named_weights(), layer.named_state()
     if isinstance(reference, Function):
         return _with_keywords(spec, reference, weights, state).astype(np.float64)
     shared_state = {name: array for name, array in state.items() if name in reference.named_state()}
     reference = reference.with_arrays({**weights, **shared_state})
-    return (reference.independent_reference() or reference).astype(np.float64)
+    return reference.float64_form()
 
 
 def _with_keywords(spec: Spec, function: Function, weights: Arrays, state: Arrays) -> Layer:

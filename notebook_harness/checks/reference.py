@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 
 from notebook_harness.checks.evidence import Evidence, bound_on, counted, spoken
+from notebook_harness.checks.precision import precision_tables
 from notebook_harness.checks.sample import Sample
 from notebook_harness.checks.trial import Trial
 from notebook_harness.core.result import Result
@@ -25,6 +26,7 @@ def check_reference(trial: Trial) -> Result:
             _judge_shapes(sample, evidence)
     for reason, count in Counter(sample.outside_domain for sample in trial.dropped).items():
         evidence.unverified.append(f"{counted(count, 'case')} outside the layer's domain: {reason}")
+    evidence.tables += [] if trial.in_a_hurry else precision_tables(trial)
     oracle = trial.oracle()
     if oracle and oracle.independent:
         return evidence.conclude(f"matches the reference on {evidence.cases_compared()}", zeros_count=True)

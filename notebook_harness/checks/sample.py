@@ -37,17 +37,20 @@ class Sample:
     ) -> None:
         self.spec, self.case, self.oracle = spec, case, oracle
         self.inputs = dict(values.draw_inputs(spec, case) if inputs is None else inputs)
+        #: Errors on equal values are alike, and so don't cancel.
+        self.tied = case.values == "ties"
         self.runners = runners or Runners(spec, oracle)
         self.subject = self.runners.subject(case)
         self.point = {**self.inputs, **self.subject.weights}
 
-    def varied(self, inputs: Arrays | None = None, upstream: Arrays | None = None) -> "Sample":
+    def varied(self, inputs: Arrays | None = None, upstream: Arrays | None = None, tied: bool = False) -> "Sample":
         """This case and this copy of the layer, with some inputs or upstream gradients replaced."""
         other = object.__new__(Sample)
         shared = ("spec", "case", "oracle", "runners", "subject", "_oracle_runner")
         shared += () if inputs else ("outputs", "_consulted", "typical", "allowed", "is_random")
         vars(other).update({name: vars(self)[name] for name in shared if name in vars(self)})
         other.inputs, other.point = {**self.inputs, **(inputs or {})}, {**self.point, **(inputs or {})}
+        other.tied = self.tied or tied
         if upstream:
             other.upstream = {**self.upstream, **upstream}
         return other
@@ -55,6 +58,11 @@ class Sample:
     @property
     def size(self) -> int:
         return sum(array.size for array in self.inputs.values())
+
+    @property
+    def has_ordinary_values(self) -> bool:
+        """Element by element, a gradient has a known tolerance only on these."""
+        return self.case.values in ("normal", "example")
 
     @cached_property
     def outputs(self) -> dict[str, np.ndarray]:
@@ -108,6 +116,8 @@ class Sample:
         # more likely the reference's own overflow.
         usable = [np.isfinite(output) for output in outputs]
         extreme = self.case.values.startswith(("offset", "scale"))
+        if any(argument.example is not None for argument in self.spec.arguments.values()):  # no range is known
+            extreme = self.case.values != "normal" or any(np.isnan(output).any() for output in outputs)
         invalid = not all(map(np.all, usable)) if extreme else usable and not any(map(np.any, usable))
         return "the reference is not finite" if invalid else ""
 
@@ -196,16 +206,16 @@ class Sample:
         response = tolerance.conditioning(function, point, results, step, self.case.rng("conditioning"))
         allowed = {}
         for name, result in results.items():
-            relative = self.arithmetic.relative_error(self.terms(result, sources), self.case.values == "ties")
+            relative = self.arithmetic.relative_error(self.terms(result, sources), self.tied)
             bound = tolerance.allowed_error(result, response[name], floors[name], relative, self.arithmetic.tiny)
             allowed[name] = bound if is_float(result.dtype) else np.zeros(result.shape)
         return allowed
 
     @cached_property
     def jumps(self) -> dict[str, np.ndarray]:
-        """Output elements that rounding alone could flip."""
+        """How far rounding alone could throw each output element that lies near a jump."""
         arguments = (self.ruler.forward, self.ruler_point, self.ruler_outputs, self.arithmetic.eps)
-        return tolerance.near_jumps(*arguments, self.case.rng("jumps"), keep_ties=True)
+        return tolerance.leaps(*arguments, self.case.rng("jumps"), keep_ties=True)
 
     @cached_property
     def targets(self) -> list[str]:
@@ -265,4 +275,4 @@ class Sample:
     @cached_property
     def gradient_jumps(self) -> dict[str, np.ndarray]:
         function, point, results, _ = self._gradient_ruler
-        return tolerance.near_jumps(function, point, results, self.arithmetic.eps, self.case.rng("kinks"), False)
+        return tolerance.leaps(function, point, results, self.arithmetic.eps, self.case.rng("kinks"), False)

@@ -3,6 +3,7 @@
 import re
 import zlib
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +14,7 @@ from notebook_harness.numerics.floats import FLOAT_TYPES
 
 _ID = re.compile(
     rf"(?:(?P<variant>.+):)?(?P<sizes>(?:\w+=\d+,)*)(?P<dtype>{'|'.join(FLOAT_TYPES)}),"
-    r"(?P<values>normal|negative|ties|example|(?:offset|scale)[+-]?\d+(?:\.\d+)?(?:e[+-]?\d+)?)(?P<random>,random-weights)?"
+    r"(?P<values>normal|negative|ties|infinite|example|(?:offset|scale)[+-]?\d+(?:\.\d+)?(?:e[+-]?\d+)?)(?P<random>,random-weights)?"
 )
 
 
@@ -23,13 +24,13 @@ class Case:
 
     sizes: Sizes = field(hash=False)
     dtype: str
-    #: "normal", "negative", "ties", "example", or an offset or scale such as "offset-1000" or "scale0.01".
+    #: "normal", "negative", "ties", "infinite", "example", or an offset or scale such as "offset-1000" or "scale0.01".
     values: str = "normal"
     random_weights: bool = False
     variant: str = ""
     seed: int = 0
 
-    @property
+    @cached_property
     def id(self) -> str:
         words = [*(f"{name}={size}" for name, size in self.sizes.items()), self.dtype, self.values]
         return f"{self.variant}:" * bool(self.variant) + ",".join(words) + ",random-weights" * self.random_weights

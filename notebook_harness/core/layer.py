@@ -9,13 +9,17 @@ import inspect
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from notebook_harness.core.result import Exhibits
 from notebook_harness.errors import IncompleteError, unknown
 from notebook_harness.numerics.floats import as_type, identical, is_float
+
+if TYPE_CHECKING:
+    from notebook_harness.core.spec import Spec
 
 
 @dataclass(frozen=True)
@@ -96,6 +100,18 @@ class Layer:
     def independent_reference(self) -> Layer | None:
         """A separate float64 implementation of the same formula, with the same weights."""
         return None
+
+    def float64_form(self) -> Layer:
+        """What the layer is held against when the spec gives no reference."""
+        return (self.independent_reference() or self).astype(np.float64)
+
+    def covering(self, spec: Spec) -> Spec:
+        """The spec, with any variants and cases added that it takes to reach all of this layer's code."""
+        return spec
+
+    def exhibits(self, spec: Spec) -> Exhibits:
+        """Tables, plots or a diagram for the head of the report."""
+        return Exhibits()
 
     def has_backward(self) -> bool:
         return getattr(self, "backward", None) is not None or type(self).vjp is not Layer.vjp

@@ -68,6 +68,13 @@ class Spec:
     seed: int = 0
     #: The id of the only case to run.
     case: str | None = None
+    #: The ids of the cases to run in place of the sweep.
+    cases: Sequence[str] | None = None
+    #: This many more cases, drawn from the seed, that vary sizes, values and dtype together.
+    extra_cases: int = 0
+    #: For the `compile` check: torch.compile's backends, as names or functions, and inductor's modes.
+    backends: Sequence[Any] = ("inductor",)
+    modes: Sequence[str] = ("default",)
 
     def __new__(cls, *_: Any, **options: Any) -> Self:
         valid = [f.name for f in fields(cls)]
@@ -77,7 +84,7 @@ class Spec:
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        for option in ("dtypes", "checks", "require", "overwrites"):
+        for option in ("dtypes", "checks", "require", "overwrites", "cases", "backends", "modes"):
             if not isinstance(value := getattr(self, option), list | tuple | set | None):
                 object.__setattr__(self, option, [value])
         for derived in ("arguments", "subject", "allowed_sizes", "tested_dtypes", "stored_pairs", "known", "spoiled"):
@@ -90,8 +97,9 @@ class Spec:
             raise unknown("precision", self.precision, PRECISIONS)
         if not (isinstance(self.tolerance, numbers.Real) and 0 < self.tolerance < math.inf):
             raise UsageError(f"tolerance is a positive factor on the derived tolerance; got {self.tolerance!r}")
-        if not (isinstance(self.seed, numbers.Integral) and self.seed >= 0):
-            raise UsageError(f"seed must be an integer, 0 or more; got {self.seed!r}")
+        for option in ("seed", "extra_cases"):
+            if not (isinstance(value := getattr(self, option), numbers.Integral) and 0 <= int(value) < 2**62):
+                raise UsageError(f"{option} must be an integer, 0 or more; got {value!r}")
         for option in ("where", "rebuild"):
             if not (getattr(self, option) is None or callable(getattr(self, option))):
                 raise UsageError(f"{option} must be a function")

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -10,18 +11,34 @@ import numpy as np
 from notebook_harness.core.case import Case
 from notebook_harness.core.inputs import BATCH, Sizes
 from notebook_harness.core.spec import Spec
+from notebook_harness.core.values import untrained_state
 from notebook_harness.errors import UsageError
 
 #: Elements over all inputs. It gives way to sizes that the spec itself asks for.
 _BUDGET = 2**15
 #: Starting sizes, all different so that swapped axes show. The second row is for when the first is too big.
 _BASE_BATCH, _BASE_SIZES, _SMALL_SIZES = 4, (19, 13, 10, 7, 9, 6, 11, 5), (3, 5, 2, 6, 7, 9, 10, 11)
+_SQUARE_SIZE = 8
 #: Round a warp, a usual block and the largest block, and one long axis.
-_SWEPT_SIZES = (1, 3, 31, 32, 33, 255, 257, 1023, 1025, 4099)
+_SWEPT_SIZES = (1, 3, 31, 32, 33, 255, 256, 257, 1023, 1025, 4099)
 _SWEPT_BATCHES = (1, 3, 33, 257, 1025)
+#: Work grows no faster than the batch, so wide samples still get these batches, within this many elements.
+_BATCH_BUDGETS = {33: 2**18, 257: 2**17}
+#: Extreme values are also tried on an axis that spans several warps and tiles.
+_SPANNING_SIZE = 257
+_LARGEST_EXTRA, _EXTRA_TRIES = 300, 20
 #: One more than a grid's y or z axis can hold.
 _TALL_BATCH, _TALL_BUDGET = 65_537, 2**23
-_FULL_VALUES = ("offset+1000", "offset-1000", "offset+10", "scale1e-08", "scale0.01", "scale100", "scale10000")
+_FULL_VALUES = (
+    "offset+1000",
+    "offset-1000",
+    "offset+10",
+    "scale1e-08",
+    "scale0.01",
+    "scale10",
+    "scale100",
+    "scale10000",
+)
 _HALF_VALUES = ("offset+10", "offset-30", "scale0.01", "scale10")
 _SEARCH_LIMIT = 20_000
 
@@ -31,12 +48,44 @@ def cases(spec: Spec) -> list[Case]:
     if spec.case is not None:
         chosen = _chosen(spec, spec.case)
         return [] if _is_edge(spec, chosen) else [chosen]
+    if spec.cases is not None:
+        return [_chosen(spec, text) for text in spec.cases]
     found = {
         case.id: replace(case, seed=spec.seed)
         for name in ("", *spec.variants)
         for case in _variant_cases(spec.variant(name), name, spec.tested_dtypes if spec.dtypes else None)
     }
-    return list(found.values())
+    return [*found.values(), *_extra_cases(spec, list(found.values()))]
+
+
+def _extra_cases(spec: Spec, usual: list[Case]) -> Iterator[Case]:
+    """Unlike the usual ones, these vary everything at once."""
+    rng, seen = np.random.default_rng([spec.seed, 1]), {case.id for case in usual}
+    models = list({(c.variant, c.dtype, c.values): c for c in usual if c.values != "example"}.values())
+    for _ in range(spec.extra_cases):
+        for _ in range(_EXTRA_TRIES):
+            model = models[rng.integers(len(models))]
+            variant = spec.variant(model.variant)
+            wish = {
+                name: int(rng.choice(variant.allowed_sizes.get(name) or [round(_LARGEST_EXTRA ** rng.random())]))
+                for name in variant.size_names
+            }
+            sizes = _settle(variant, wish)
+            if sizes is None or 0 in sizes.values() or elements(variant, sizes) > _budget(variant, model.sizes):
+                continue
+            if (case := replace(model, sizes=sizes)).id not in seen:
+                seen.add(case.id)
+                yield case
+                break
+
+
+def extremes(spec: Spec, like: Case) -> list[Case]:
+    """Cases that are as unlike one as the sweep allows: in each size, and in their values."""
+    swept = list(_swept_sizes(spec, _base_sizes(spec)))
+    ends = [pick(swept, key=operator.itemgetter(name)) for name in spec.size_names if swept for pick in (max, min)]
+    found = [replace(like, sizes=sizes, values="normal") for sizes in ends]
+    found += [replace(like, values=values) for values in ("scale10", "scale0.01")]
+    return list({case.id: case for case in found if case.id != like.id}.values())
 
 
 def edge_cases(spec: Spec) -> list[Case]:
@@ -80,18 +129,25 @@ def _variant_cases(spec: Spec, variant: str, dtypes: list[str] | None) -> Iterat
     weights, frozen = spec.subject.named_weights(), spec.subject.frozen_weights()
     trainable = [weight for name, weight in weights.items() if name not in frozen]
     # Weights that are all ones or all zeros hide faults, so then the sweep runs with random ones.
-    randomise = any(np.unique(weight).size == 1 for weight in trainable)
+    untrained = bool(untrained_state(spec, spec.subject))
+    randomise = untrained or any(weight.size and (weight == weight.flat[0]).all() for weight in trainable)
+    infinite = ["infinite"] * any(argument.low == -math.inf for argument in spec.arguments.values())
     examples = [argument.example is not None for argument in spec.arguments.values()]
     for dtype in dtypes if dtypes and not spec.dtypes else spec.tested_dtypes:
         plain = Case(base, dtype, "normal", randomise, variant)
         if any(examples):
             yield replace(plain, values="example", random_weights=False)
         yield plain
-        if trainable:
+        if trainable or untrained:
             yield replace(plain, random_weights=not randomise)
-        extremes = () if variant else _HALF_VALUES if "16" in dtype else _FULL_VALUES
-        yield from (replace(plain, values=values) for values in ("negative", "ties", *extremes))
-        yield from (replace(plain, sizes=sizes) for sizes in _swept_sizes(spec, base))
+        far = () if variant else _HALF_VALUES if "16" in dtype else _FULL_VALUES
+        yield from (replace(plain, values=values) for values in ("negative", "ties", *infinite, *far))
+        swept = list(_swept_sizes(spec, base))
+        yield from (replace(plain, sizes=sizes) for sizes in swept)
+        last = [name for name in spec.size_names if name != BATCH][-1:]
+        spanning = [sizes for name in last for sizes in swept if base[name] < sizes[name] <= _SPANNING_SIZE]
+        for sizes in spanning[-1:] if far else ():
+            yield replace(plain, sizes=sizes, values="scale10" if "16" in dtype else "scale100")
 
 
 def _starting_sizes(spec: Spec, batch: int, others: tuple[int, ...]) -> dict[str, int]:
@@ -111,8 +167,12 @@ def _base_sizes(spec: Spec) -> dict[str, int]:
     return next((sizes for sizes in found if elements(spec, sizes) <= _BUDGET // 4), found[-1])
 
 
+def _budget(spec: Spec, base: Sizes) -> int:
+    return max(_BUDGET, 2 * elements(spec, base))
+
+
 def _swept_sizes(spec: Spec, base: dict[str, int]) -> Iterator[dict[str, int]]:
-    budget = max(_BUDGET, 2 * elements(spec, base))
+    budget = _budget(spec, base)
     for name in spec.size_names:
         usual = _SWEPT_BATCHES if name == BATCH else _SWEPT_SIZES
         listed = spec.allowed_sizes.get(name, [])
@@ -122,7 +182,12 @@ def _swept_sizes(spec: Spec, base: dict[str, int]) -> Iterator[dict[str, int]]:
             # Beside a long axis the others stay small, which keeps a product of two axes cheap.
             found = found[-1:] if size > 2 * max(_BASE_SIZES) else found
             affordable = [sizes for sizes in found if elements(spec, sizes) <= budget]
-            yield from affordable[:1] or (found[-1:] if asked else [])
+            tall = _BATCH_BUDGETS.get(size, 0) if name == BATCH else 0
+            yield from affordable[:1] or [sizes for sizes in found[-1:] if asked or elements(spec, sizes) <= tall]
+    # Code that tells axes apart by their sizes goes wrong only when those are equal.
+    square = dict.fromkeys(base, _SQUARE_SIZE)
+    if len(base) > 1 and spec.allows(square) and elements(spec, square) <= budget:
+        yield square
 
 
 def _settle(spec: Spec, wish: dict[str, int], name: str = "", size: int = 0) -> dict[str, int] | None:

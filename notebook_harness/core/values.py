@@ -3,6 +3,7 @@
 import numpy as np
 
 from notebook_harness.core.case import Case
+from notebook_harness.core.function import Function, as_layer
 from notebook_harness.core.inputs import Input, as_array
 from notebook_harness.core.layer import Layer
 from notebook_harness.core.spec import Spec
@@ -10,6 +11,7 @@ from notebook_harness.errors import UsageError
 from notebook_harness.numerics.floats import as_type, dtype_of, is_float, wide
 
 _TIED_VALUES = 3
+_MASKED_SHARE = 0.25
 #: How many integers to draw among, when no bound says.
 _INTEGER_SPAN = 8
 
@@ -43,6 +45,9 @@ def _draw(spec: Spec, name: str, argument: Input, case: Case, rng: np.random.Gen
     if case.values == "ties" and drawn.size:
         pool = [*drawn.ravel()[:_TIED_VALUES], *[0.0] * (low < 0 < high)]
         drawn = rng.choice(pool, shape)
+    if case.values == "infinite" and argument.low == -np.inf and drawn.size:
+        drawn = np.where(rng.random(shape) < _MASKED_SHARE, -np.inf, drawn)
+        drawn[(0,) * (drawn.ndim - 1)] = -np.inf if drawn.ndim > 1 else drawn  # a row that is masked throughout
     rounded = as_type(np.asarray(drawn), dtype)
     inside = (wide(rounded) >= low) & (wide(rounded) < high)  # rounding can cross a bound
     return rounded if inside.all() or not inside.any() else np.where(inside, rounded, rounded[inside][0])
@@ -89,7 +94,22 @@ def layer_for(spec: Spec, case: Case) -> Layer:
         return layer
     rng, frozen = Case({}, case.dtype, variant=case.variant, seed=case.seed).rng("weights"), layer.frozen_weights()
     trainable = {name: weight for name, weight in layer.named_weights().items() if name not in frozen}
-    return layer.with_arrays({name: _randomised(weight, rng) for name, weight in trainable.items()})
+    weights = {name: _randomised(weight, rng) for name, weight in trainable.items()}
+    state = {name: np.abs(_randomised(array, rng)) for name, array in untrained_state(spec, layer).items()}
+    return layer.with_arrays(weights | state)
+
+
+def untrained_state(spec: Spec, layer: Layer) -> dict[str, np.ndarray]:
+    """State that is all zeros or all ones, such as a fresh running mean, if the reference is given it too."""
+    if spec.reference is None:
+        return {}
+    reference = as_layer(spec.reference, "reference")
+    signature = reference.signature() if isinstance(reference, Function) else None
+    taken = {name.replace(".", "_") for name in (signature.parameters if signature else reference.named_state())}
+    state = {name: array for name, array in layer.named_state().items() if name.replace(".", "_") in taken}
+    plain = {n: a for n, a in state.items() if is_float(a.dtype) and a.size > 1 and (not a.any() or (a == 1).all())}
+    saved = layer.save().arrays if plain else {}
+    return {name: array for name, array in plain.items() if name in saved}
 
 
 def _randomised(weight: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -1,30 +1,66 @@
 """Where the wrong elements lie, and how they are wrong, in words."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
-from notebook_harness.numerics.floats import wide
+from notebook_harness.numerics.floats import norm, wide
 
-_FACTOR_SPREAD = 1e-3
-
-
-def describe(got: np.ndarray, expected: np.ndarray, wrong: np.ndarray) -> str:
-    """Completes "the output is …"."""
-    return f"{_how(wide(got)[wrong], wide(expected)[wrong])} {where(wrong)}".strip()
+#: How far values may scatter, as a share of their effect, and still count as one constant.
+_SPREAD = 5e-3
 
 
-def _how(got: np.ndarray, expected: np.ndarray) -> str:
+def describe(got: np.ndarray, expected: np.ndarray, wrong: np.ndarray, sizes: Mapping[str, int] | None = None) -> str:
+    """Completes "the output is …". `sizes` are those that a constant factor might come from."""
+    got, expected = wide(got), wide(expected)
+    if moved := _moved(got, expected, wrong):
+        return moved
+    return f"{how(got[wrong], expected[wrong], sizes)} {where(wrong)}".strip()
+
+
+def how(got: np.ndarray, expected: np.ndarray, sizes: Mapping[str, int] | None = None) -> str:
     if np.isnan(got).all():
         return "NaN"
     if np.isinf(got).all():
         return "infinite"
+    if not np.isfinite(expected).any() and np.isfinite(got).all():
+        return "finite, though it should be " + ("NaN," if np.isnan(expected).all() else "infinite,")
     if not got.any():
         return "zero"
-    with np.errstate(all="ignore"):
-        factors = got / expected
-        factor = float(np.median(factors))
-        if got.size > 2 and np.median(np.abs(factors - factor)) < _FACTOR_SPREAD * abs(factor - 1):
-            return f"off by a constant factor of {factor:.6g}"
+    if got.size > 2:
+        with np.errstate(all="ignore"):
+            factor, offset = _constant(got / expected, 1), _constant(got - expected, 0)
+        if factor is not None:
+            return f"off by a constant factor of {factor:.6g}{_named(factor, sizes or {})}"
+        if offset is not None:
+            return f"off by a constant {offset:+.4g}"
     return "wrong"
+
+
+def _constant(values: np.ndarray, neutral: float) -> float | None:
+    middle = float(np.median(values))
+    return middle if np.quantile(np.abs(values - middle), 0.75) < _SPREAD * abs(middle - neutral) else None
+
+
+def _named(factor: float, sizes: Mapping[str, int]) -> str:
+    """The factor in terms of a size, if it is one of the usual slips."""
+    for name, n in sizes.items():
+        slips = {name: n, f"1/{name}": 1 / n, f"√{name}": n**0.5, f"1/√{name}": n**-0.5} if n > 2 else {}
+        slips |= {f"{name}/({name} − 1)": n / (n - 1), f"({name} − 1)/{name}": 1 - 1 / n} if n > 2 else {}
+        for words, value in slips.items():
+            if abs(factor - value) < _SPREAD * min(value, abs(value - 1)):
+                return f" ({words})"
+    return ""
+
+
+def _moved(got: np.ndarray, expected: np.ndarray, wrong: np.ndarray) -> str:
+    """Words for right values in the wrong places."""
+    if wrong.sum() < max(wrong.size / 2, 8) or not (np.isfinite(got).all() and np.isfinite(expected).all()):
+        return ""
+    close = _SPREAD * norm(got - expected)
+    if got.ndim > 1 and got.shape[-1] == got.shape[-2] and norm(got - expected.swapaxes(-1, -2)) < close:
+        return "transposed"
+    return "in the wrong order" if norm(np.sort(got, None) - np.sort(expected, None)) < close else ""
 
 
 def where(wrong: np.ndarray) -> str:
@@ -33,7 +69,7 @@ def where(wrong: np.ndarray) -> str:
         return "throughout" if count > 1 else ""
     for axis in sorted(range(wrong.ndim), key=lambda axis: axis != wrong.ndim - 1):
         hit = np.moveaxis(wrong, axis, 0).reshape(wrong.shape[axis], -1).sum(axis=1) > 0
-        filled = count >= 0.5 * hit.mean() * wrong.size
+        filled = count >= 0.5 * hit.mean() * wrong.size and (count > 1 or hit[0] or hit[-1])
         if filled and (span := _span(hit, _slice_name(axis, wrong.ndim))):
             return span
     return "in one element" if count == 1 else f"in {count} of {wrong.size} elements"
@@ -53,4 +89,12 @@ def _span(hit: np.ndarray, name: str) -> str:
             if count == 1:
                 return f"in its {end} {name} only"
             return f"in every {name} but the {other}" if count == hit.size - 1 else f"in its {end} {count} {name}s"
+    places = np.flatnonzero(hit)
+    if count == 1 and hit.size > 1:
+        return f"in {name} {places[0]} only"
+    steps = np.unique(np.diff(places))
+    if count > 2 and steps.size == 1 and count < hit.size:
+        if steps[0] == 1:
+            return f"in {name}s {places[0]} to {places[-1]}"
+        return f"in {name}s {places[0]}, {places[1]}, {places[2]} and so on"
     return ""

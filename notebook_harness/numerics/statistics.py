@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from notebook_harness.numerics.floats import epsilon, is_float, smallest_normal, wide
+from notebook_harness.numerics.floats import epsilon, finite, is_float, smallest_normal, wide
 
 
 @dataclass(frozen=True)
@@ -20,9 +20,12 @@ class Moments:
 
     @classmethod
     def of(cls, errors: np.ndarray) -> Self:
-        if not errors.any():
-            return cls(errors.size)
-        return cls(errors.size, float(errors.mean()), float(errors.std()), float(errors.max()))
+        flat = errors.ravel()
+        if not flat.size or not (maximum := float(flat.max())):
+            return cls(flat.size)
+        mean = float(flat.sum()) / flat.size
+        centred = flat - mean
+        return cls(flat.size, mean, math.sqrt(float(centred @ centred) / flat.size), maximum)
 
     def __add__(self, other: Self) -> Self:
         if not (self.count and other.count):
@@ -55,11 +58,20 @@ class ErrorStats:
     worst: Element | None = None
 
     @classmethod
-    def of(cls, got: np.ndarray, expected: np.ndarray, allowed: np.ndarray, dtype: DTypeLike) -> Self:
+    def of(
+        cls,
+        got: np.ndarray,
+        expected: np.ndarray,
+        allowed: np.ndarray,
+        dtype: DTypeLike,
+        errors: np.ndarray | None = None,
+        ratios: np.ndarray | None = None,
+    ) -> Self:
+        """`errors` and `ratios` save computing them again."""
         if not got.size:
             return cls()
-        errors = absolute_error(got, expected)
-        ratios = error_ratio(errors, allowed)
+        errors = absolute_error(got, expected) if errors is None else errors
+        ratios = error_ratio(errors, allowed) if ratios is None else ratios
         at = tuple(int(i) for i in np.unravel_index(np.argmax(ratios), ratios.shape))
         values = (got, expected, np.broadcast_to(allowed, ratios.shape), errors, ratios)
         size = np.abs(wide(expected))
@@ -83,6 +95,8 @@ def absolute_error(got: np.ndarray, expected: np.ndarray) -> np.ndarray:
         errors = np.abs(wide(got) - wide(expected))
         if not (is_float(got.dtype) or is_float(expected.dtype)):  # float64 can't tell large integers apart
             return np.where(got == expected, 0.0, np.maximum(errors, 1))
+        if np.isfinite(errors).all():
+            return np.asarray(errors)
         got, expected = wide(got), wide(expected)
         matched = (got == expected) | (np.isnan(got) & np.isnan(expected))
     return np.where(matched, 0.0, np.where(np.isnan(errors), np.inf, errors))
@@ -91,7 +105,10 @@ def absolute_error(got: np.ndarray, expected: np.ndarray) -> np.ndarray:
 def error_ratio(errors: np.ndarray, allowed: np.ndarray) -> np.ndarray:
     """An infinite allowance marks an element that is left out."""
     with np.errstate(all="ignore"):
-        return np.where((errors == 0) | np.isinf(allowed), 0.0, np.where(allowed > 0, errors / allowed, np.inf))
+        ratios = np.asarray(errors / allowed)
+    if np.isnan(ratios).any():
+        return np.where((errors == 0) | np.isinf(allowed), 0.0, np.where(allowed > 0, ratios, np.inf))
+    return ratios
 
 
 def ulp(size: np.ndarray, dtype: DTypeLike) -> np.ndarray:
@@ -104,7 +121,8 @@ def ulp(size: np.ndarray, dtype: DTypeLike) -> np.ndarray:
 
 def sensitivity(expected: np.ndarray, allowed: np.ndarray) -> float | None:
     """The smallest relative fault in the whole array that would be caught; None if it is all zeros."""
-    size = np.abs(wide(expected))
-    usable = (size > 0) & np.isfinite(size)
-    with np.errstate(over="ignore"):
-        return float(np.min(np.broadcast_to(allowed, size.shape)[usable] / size[usable])) if usable.any() else None
+    size = np.abs(finite(expected))
+    if not size.any():
+        return None
+    with np.errstate(all="ignore"):
+        return float(np.min(allowed / size, where=size > 0, initial=np.inf))

@@ -16,7 +16,10 @@ _TRIALS = 3
 _ROUNDINGS = 4
 #: A step near float64's epsilon would itself be rounded away, so take this one and scale the response.
 _SMALLEST_STEP = 2.0**-36
-_JUMP_STEP, _JUMP_SIZE = 16, 1000
+#: Nudges that look for jumps, in epsilons. In half precision the large ones bend everything, and blur small jumps.
+_JUMP_STEPS = (16, 16, 16, 4, 4, 2)
+#: A jump is at least this many epsilons of the result's rms. It excuses an error of a few times its height.
+_JUMP_SIZE, _JUMP_REACH = 1000, 4
 
 
 @dataclass(frozen=True)
@@ -99,18 +102,31 @@ def near_jumps(
     function: Function, point: Arrays, results: Arrays, eps: float, rng: np.random.Generator, keep_ties: bool
 ) -> dict[str, np.ndarray]:
     """The results that rounding alone could flip: at a threshold, a rounding or a sort."""
+    return {name: leap > 0 for name, leap in leaps(function, point, results, eps, rng, keep_ties).items()}
+
+
+def leaps(
+    function: Function, point: Arrays, results: Arrays, eps: float, rng: np.random.Generator, keep_ties: bool
+) -> dict[str, np.ndarray]:
+    """How far rounding alone could throw each result that lies near a jump. It is zero for the others."""
     flagged = {name: np.zeros(value.shape, bool) for name, value in results.items()}
-    for _ in range(_TRIALS):
+    reach = {name: np.zeros(value.shape) for name, value in results.items()}
+    for step in _JUMP_STEPS:
         seed = rng.integers(2**32)
         above, below = (
-            _nearby(function, nudged(point, sign * _JUMP_STEP * eps, np.random.default_rng(seed), keep_ties), results)
+            _nearby(function, nudged(point, sign * step * eps, np.random.default_rng(seed), keep_ties), results)
             for sign in (1, -1)
         )
         for name, value in results.items():
             floor = _JUMP_SIZE * min(eps, EPS32) * rms(value) if is_float(value.dtype) else 0
-            bend = np.abs(above[name] + below[name] - 2 * wide(value))
-            flagged[name] |= bend > np.maximum(np.abs(above[name] - below[name]) / 2, floor)
-    return flagged
+            up, down = above[name] - wide(value), below[name] - wide(value)
+            flagged[name] |= np.abs(up + down) > np.maximum(np.abs(up - down) / 2, floor)
+            reach[name] = np.maximum(reach[name], np.abs(finite(up)) + np.abs(finite(down)))
+    # An index that flips can land anywhere.
+    return {
+        name: np.where(flagged[name], _JUMP_REACH * reach[name] if is_float(value.dtype) else np.inf, 0.0)
+        for name, value in results.items()
+    }
 
 
 def effective_epsilon(function: Function, point: Arrays, rng: np.random.Generator) -> float | None:

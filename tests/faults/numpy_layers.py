@@ -87,7 +87,7 @@ def weight_gradient_averaged(faulty):
     return nh.Spec(Scale(np.ones(8, np.float32), averaged=faulty), [("batch", 8)])
 
 
-@planted("serialization", r"after saving and loading, the output is wrong")
+@planted("serialization", r"after saving and loading, the output is off by a constant -0.25")
 def setting_is_not_a_field(faulty):
     layer = Scale(np.ones(8, np.float32))
     layer.offset = 0.25 * faulty
