@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from notebook_harness import adapters as adapters
+from notebook_harness.adapters import from_torch
 from notebook_harness.core.function import Function
 from notebook_harness.core.graph import Graph
 from notebook_harness.core.inputs import Input
@@ -45,6 +45,7 @@ __all__ = [
     "Strategy",
     "UsageError",
     "empty",
+    "from_torch",
     "layers",
     "validate",
 ]

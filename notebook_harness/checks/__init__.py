@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from notebook_harness.checks.batch import check_batch
 from notebook_harness.checks.differential import check_differential
 from notebook_harness.checks.gpu import check_gpu
+from notebook_harness.checks.layout import check_layout
 from notebook_harness.checks.pairs import check_pairs
+from notebook_harness.checks.purity import check_purity
 from notebook_harness.checks.reference import check_reference
 from notebook_harness.checks.serialization import check_serialization
 from notebook_harness.checks.trial import Trial
@@ -38,6 +40,8 @@ CHECKS = {
         Check("batch", "Batch Execution", check_batch),
         Check("serialization", "Serialization", check_serialization),
         Check("differential", "Differential Validation", check_differential),
+        Check("layout", "Memory Layout", check_layout),
+        Check("purity", "Purity", check_purity),
         Check("gpu", "GPU/CUDA Behavior", check_gpu),
     )
 }
