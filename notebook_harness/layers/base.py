@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -45,6 +46,12 @@ class BuiltIn(Layer):
     def __init_subclass__(cls, op: str = "") -> None:
         if op:
             cls.op, CATALOGUE[op] = op, cls
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A switch given as "false" would otherwise count as on."""
+        super().__setattr__(name, value)
+        if isinstance(getattr(type(self), name, None), bool):
+            require_setting(np.ndim(value) == 0 and value in (True, False), self, name, "True or False")
 
     @classmethod
     def sweep(cls, rng: np.random.Generator) -> Spec:
@@ -109,8 +116,13 @@ class BuiltIn(Layer):
         return self.launch(*self.operands(inputs, keywords))
 
     def backward(self, grad: Any, *inputs: Any, **keywords: Any) -> Gradients:
-        grad = np.asarray(grad, order="C") if isinstance(grad, np.ndarray) else grad
-        return self.share_out(self.launch_backward(grad, *self.operands(inputs, keywords)), inputs, keywords)
+        operands = self.operands(inputs, keywords)
+        dtype = next((x.dtype for x in operands if x is not None and is_float(x.dtype)), None)
+        if isinstance(grad, tuple | list) and len(self.output_names()) > 1:
+            grad = tuple(None if each is None else np.asarray(each, dtype, order="C") for each in grad)
+        else:
+            grad = np.asarray(grad, dtype, order="C")
+        return self.share_out(self.launch_backward(grad, *operands), inputs, keywords)
 
     def share_out(self, returned: Any, inputs: tuple, keywords: dict[str, Any]) -> Gradients:
         """From a gradient per operand, to those of the inputs and those of the weights."""
@@ -175,7 +187,7 @@ def require_numbers(layer: Layer, *names: str, low: float = -np.inf, high: float
     bounds = f" from {low:g} to {high:g}" if high < np.inf else f", at least {low:g}" * (low > -np.inf)
     for name in names:
         value: Any = getattr(layer, name)
-        is_number = isinstance(value, numbers.Integral if whole else numbers.Real) and np.isfinite(value)
+        is_number = isinstance(value, numbers.Integral if whole else numbers.Real) and math.isfinite(value)
         rule = ("an integer" if whole else "a finite number") + bounds
         require_setting(is_number and low <= value <= high, layer, name, rule)
 

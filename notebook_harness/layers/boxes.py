@@ -10,7 +10,7 @@ from notebook_harness.core.inputs import Input, Sizes
 from notebook_harness.core.spec import Spec
 from notebook_harness.cuda.poison import empty
 from notebook_harness.layers.base import FEW, BuiltIn, is_list, require, require_numbers, require_setting
-from notebook_harness.layers.launching import Template, accumulator, block_for
+from notebook_harness.layers.launching import Template, block_for
 from notebook_harness.layers.sorting import launch_gather
 
 #: Drawn boxes lie on a grid, so that overlaps are exact in every float type, and scores meet thresholds exactly.
@@ -108,6 +108,7 @@ class MultiboxPrior(BuiltIn, op="multibox_prior"):
     steps: Sequence[float] = (-1.0, -1.0)
     offsets: Sequence[float] = (0.5, 0.5)
     clip: bool = False
+    takes_integers = True
 
     def __post_init__(self) -> None:
         for name in ("sizes", "ratios"):
@@ -118,6 +119,9 @@ class MultiboxPrior(BuiltIn, op="multibox_prior"):
 
     def check(self, data: np.ndarray) -> None:
         require(data.ndim == 4 and all(data.shape[2:]), self, "data [N, C, H, W], with H and W at least 1", data)
+
+    def _dtype(self, data: np.ndarray) -> type:
+        return np.float64 if data.dtype == np.float64 else np.float32
 
     def _steps(self, data: np.ndarray) -> list[float]:
         return [step if step > 0 else 1 / size for step, size in zip(self.steps, data.shape[2:], strict=True)]
@@ -131,10 +135,10 @@ class MultiboxPrior(BuiltIn, op="multibox_prior"):
     def formula(self, data: np.ndarray) -> np.ndarray:
         y, x = (np.indices(data.shape[2:]).reshape(2, -1).T + self.offsets).T * np.c_[self._steps(data)]
         out = (np.stack([x, y, x, y], 1)[:, None] + self._extents(data)).reshape(1, -1, 4)
-        return (out.clip(0, 1) if self.clip else out).astype(accumulator(data.dtype))
+        return (out.clip(0, 1) if self.clip else out).astype(self._dtype(data))
 
     def launch(self, data: np.ndarray) -> np.ndarray:
-        extents, (height, width) = self._extents(data).astype(accumulator(data.dtype)), data.shape[2:]
+        extents, (height, width) = self._extents(data).astype(self._dtype(data)), data.shape[2:]
         out = empty((1, height * width * len(extents), 4), extents.dtype)
         Template("boxes.cu", "multibox_prior").per_element(
             out, extents, len(extents), width, *self._steps(data), *self.offsets, self.clip, out.size

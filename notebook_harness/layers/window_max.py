@@ -83,7 +83,9 @@ class Dilation2d(BuiltIn, op="dilation2d"):
     out_dtype: str = ""
 
     def __post_init__(self) -> None:
-        paired = self.data_layout in _LAYOUTS and _LAYOUTS[self.data_layout][0] == self.kernel_layout
+        paired = any(
+            (self.data_layout, self.kernel_layout) == (data, kernel) for data, (kernel, _, _) in _LAYOUTS.items()
+        )
         require(
             paired, self, f"layouts NCHW with IHW, or NHWC with HWI, not {self.data_layout} with {self.kernel_layout}"
         )
