@@ -53,6 +53,8 @@ __all__ = [
 
 #: Names that load something heavy, with the module that holds each. They are imported at first use.
 _LAZY: dict[str, str] = {
+    "load_ipython_extension": "magics",
+    "parametrize_checks": "pytest_plugin",
     "NotOptimisedWarning": "layers.strategy",
     "Implementation": "layers.strategy",
     "Strategy": "layers.strategy",
@@ -68,4 +70,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return list(__all__)
+    return sorted({*__all__, *_LAZY})
