@@ -1,102 +1,250 @@
 """Layers wired together, which is itself a layer."""
 
+from __future__ import annotations
+
 import contextlib
+import copy
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 import numpy as np
 
 from notebook_harness.core.function import as_layer
 from notebook_harness.core.layer import Gradients, Layer, Part, Pullback, Saved, as_gradients
+from notebook_harness.core.result import Box, Exhibits
+from notebook_harness.core.spec import Spec
 from notebook_harness.errors import UsageError, unknown
 from notebook_harness.numerics.floats import is_float
 
+#: No node can have this name, since it isn't an identifier.
+_WIRING = "(wiring)"
+_SOURCE = re.compile(r"(\w+)(?::(\d+))?")
+
+
+@dataclass(frozen=True)
+class _Wiring:
+    inputs: Sequence[str]
+    #: By node, in running order.
+    sources: Mapping[str, Sequence[str]]
+    #: By node: the node whose layer it runs. That is itself, unless it shares an earlier one's weights.
+    owners: Mapping[str, str]
+    #: A bare name gives a bare array.
+    outputs: str | Sequence[str]
+    no_grad: Sequence[str]
+
+    @property
+    def ends(self) -> Sequence[str]:
+        return [self.outputs] if isinstance(self.outputs, str) else self.outputs
+
+    def feeding(self, stop_at: Sequence[str] = ()) -> list[str]:
+        """The nodes that reach an output without passing through one of `stop_at`."""
+        needed = {_node_of(end) for end in self.ends}
+        for name in reversed(list(self.sources)):
+            if name in needed and name not in stop_at:
+                needed |= {_node_of(source) for source in self.sources[name]}
+        return [name for name in self.sources if name in needed and name not in stop_at]
+
 
 class Graph(Layer):
-    """`Graph(["x"], {"h": (dense, "x"), "y": (np.add, "h", "x")}, "y")`.
+    """`Graph(["x"], {"h": (dense, "x"), "y": (add, "h", "x")}, "y")`.
 
-    A node is a layer followed by the names of its inputs. `"h:1"` is the second output of `h`.
+    A node is a layer followed by the names of its inputs. `"h:1"` is the second output of `h`. A layer that
+    is given to several nodes shares its weights among them. No gradient flows through the nodes in `no_grad`.
     """
 
     def __init__(
-        self, inputs: Sequence[str], nodes: Mapping[str, Sequence[Any]], outputs: str | Sequence[str] | None = None
+        self,
+        inputs: Sequence[str],
+        nodes: Mapping[str, Sequence[Any]],
+        outputs: str | Sequence[str] | None = None,
+        *,
+        no_grad: Sequence[str] = (),
     ) -> None:
-        self._inputs = (inputs,) if isinstance(inputs, str) else tuple(inputs)
-        self._nodes: dict[str, Layer] = {}
-        self._sources: dict[str, tuple[str, ...]] = {}
+        known = _listed(inputs)
+        if not isinstance(nodes, Mapping) or not nodes:
+            raise UsageError('a graph needs a dictionary of nodes, such as {"y": (layer, "x")}')
+        _check_names([*known, *nodes])
+        self._layers: dict[str, Layer] = {}
+        sources, owners = {}, {}
         for name, node in nodes.items():
-            if name in self._inputs or not name.isidentifier():
-                raise UsageError(f"a node's name must be an identifier that no input has; got {name!r}")
             if not isinstance(node, tuple | list) or not node:
                 raise UsageError(f"node {name!r} must be a tuple: its layer, then the names of its inputs")
-            self._sources[name] = self._known(node[1:])
-            self._nodes[name] = as_layer(node[0], f"node {name!r}")
-        if not self._nodes:
-            raise UsageError("a graph needs at least one node")
-        outputs = outputs or list(self._nodes)[-1]
-        self._single = isinstance(outputs, str)
-        self._outputs = self._known([outputs] if isinstance(outputs, str) else outputs)
+            layer = as_layer(node[0], f"node {name!r}")
+            sources[name] = [_checked_source(source, known) for source in node[1:]]
+            _check_arity(name, layer, sources[name])
+            sharing = (other for other in self._layers if nodes[other][0] is node[0] and layer.named_weights())
+            owners[name] = next(sharing, name)
+            self._layers.setdefault(owners[name], layer)
+            known.append(name)
+        if strays := [name for name in _listed(no_grad) if name not in nodes]:
+            raise unknown("node in no_grad:", strays[0], nodes)
+        outputs = outputs or known[-1]
+        ends = [_checked_source(end, known) for end in _listed(outputs)]
+        self._wiring = _Wiring(
+            _listed(inputs), sources, owners, ends[0] if isinstance(outputs, str) else ends, _listed(no_grad)
+        )
+        if unused := [name for name in nodes if name not in self._wiring.feeding()]:
+            raise UsageError(f"node {unused[0]!r} leads to no output: connect it, list it in outputs, or remove it")
 
-    @classmethod
-    def chain(cls, **layers: Any) -> Self:
+    @staticmethod
+    def chain(**layers: Any) -> Graph:
         """Each layer feeds the next."""
         sources = ["input", *layers]
-        return cls(["input"], {name: (layer, sources[i]) for i, (name, layer) in enumerate(layers.items())})
+        return Graph(["input"], {name: (layer, sources[i]) for i, (name, layer) in enumerate(layers.items())})
 
-    def _known(self, names: Sequence[str]) -> tuple[str, ...]:
-        known = [*self._inputs, *self._nodes]
-        for name in names:
-            if str(name).partition(":")[0] not in known:
-                raise unknown("input or earlier node", name, known)
-        return tuple(name.removesuffix(":0") for name in names)
+    @property
+    def nodes(self) -> dict[str, Layer]:
+        return {name: self._layers[owner] for name, owner in self._wiring.owners.items()}
 
-    def _fields(self) -> dict[str, Any]:
-        return self._nodes
-
-    def _with_nodes(self, change: Callable[[str, Layer], Layer]) -> Self:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _nodes={name: change(name, layer) for name, layer in self._nodes.items()})
+    def _with_layers(self, change: Callable[[str, Layer], Layer]) -> Self:
+        twin = copy.copy(self)
+        twin._layers = {name: change(name, layer) for name, layer in self._layers.items()}
         return twin
 
-    def with_arrays(self, arrays: Mapping[str, np.ndarray]) -> Self:
-        for name in arrays:
-            if name.partition(".")[0] not in self._nodes:
-                raise unknown("weight of the graph:", name, self.named_weights())
-        given = Saved({}, dict(arrays))
-        return self._with_nodes(lambda name, layer: layer.with_arrays(given.under(name).arrays))
-
-    def rebuilt(self, saved: Saved) -> Layer:
-        return self._with_nodes(lambda name, layer: layer.rebuilt(saved.under(name)))
-
-    def independent_reference(self) -> Layer | None:
-        references = {name: found for name, layer in self._nodes.items() if (found := layer.independent_reference())}
-        return self._with_nodes(lambda name, _: references[name]) if len(references) == len(self._nodes) else None
+    def replaced(self, **layers: Any) -> Self:
+        """A copy with other layers in some nodes, such as your own kernel inside a trusted network."""
+        if strays := [name for name in layers if name not in self._layers]:
+            raise unknown("node", strays[0], self._layers)
+        given = {name: as_layer(layer, f"node {name!r}") for name, layer in layers.items()}
+        for name, layer in given.items():
+            _check_arity(name, layer, self._wiring.sources[name])
+        return self._with_layers(lambda name, layer: given.get(name, layer))
 
     def description(self) -> str:
-        calls = (f"{name} = {layer.title()}({', '.join(self._sources[name])})" for name, layer in self._nodes.items())
-        return "\n".join(calls)
+        own = "" if type(self) is Graph else super().description()
+        calls = (
+            f"{name} = {node.title()}({', '.join(self._wiring.sources[name])})" for name, node in self.nodes.items()
+        )
+        return own or "\n".join(calls)
 
-    def signature(self) -> inspect.Signature | None:
-        return inspect.Signature([inspect.Parameter(n, inspect.Parameter.POSITIONAL_OR_KEYWORD) for n in self._inputs])
+    def signature(self) -> inspect.Signature:
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        return inspect.Signature([inspect.Parameter(name, kind) for name in self._wiring.inputs])
+
+    def exhibits(self, spec: Spec) -> Exhibits:
+        ends = {_node_of(end) for end in self._wiring.ends}
+        boxes = [Box(name, is_output=name in ends) for name in self._wiring.inputs]
+        for name, layer in self.nodes.items():
+            sources = tuple(dict.fromkeys(map(_node_of, self._wiring.sources[name])))
+            boxes.append(Box(name, layer.title(), sources, name in ends))
+        unverified = []
+        if spec.reference is None:
+            unverified.append("wiring: the float64 form is wired as the graph is. Give reference= to test that too")
+        if (lacking := self._without_backward()) and len(lacking) < len(self._differentiable):
+            unverified.append(f"gradients: no backward in {', '.join(lacking)}. List in no_grad= those that need none")
+        return Exhibits(diagram=tuple(boxes), unverified=tuple(unverified))
+
+    def independent_reference(self) -> Layer | None:
+        references = {name: found for name, layer in self._layers.items() if (found := layer.independent_reference())}
+        return self._with_layers(lambda name, _: references[name]) if len(references) == len(self._layers) else None
+
+    def float64_form(self) -> Layer:
+        """Each node that has a reference is held against it, even if others have none."""
+        if type(self).independent_reference is not Graph.independent_reference:
+            return super().float64_form()
+        return self._with_layers(lambda _, layer: layer.float64_form())
+
+    def _gathered(self, take: Callable[[Layer], Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
+        return {f"{name}.{key}": array for name, layer in self._layers.items() for key, array in take(layer).items()}
+
+    def named_weights(self) -> dict[str, np.ndarray]:
+        return self._gathered(lambda layer: layer.named_weights())
+
+    def named_state(self) -> dict[str, np.ndarray]:
+        return self._gathered(lambda layer: layer.named_state())
+
+    def frozen_weights(self) -> set[str]:
+        trained = {self._wiring.owners[name] for name in self._differentiable}
+        return {
+            f"{name}.{key}"
+            for name, layer in self._layers.items()
+            for key in (layer.frozen_weights() if name in trained else layer.named_weights())
+        }
+
+    def _shared_out(self, arrays: Mapping[str, np.ndarray]) -> dict[str, dict[str, np.ndarray]]:
+        shares: dict[str, dict[str, np.ndarray]] = {name: {} for name in self._layers}
+        for name, array in arrays.items():
+            node, _, own = name.partition(".")
+            if node not in shares:
+                raise unknown("weight of the graph:", name, self.named_weights())
+            shares[node][own] = array
+        return shares
+
+    def with_arrays(self, arrays: Mapping[str, np.ndarray]) -> Self:
+        shares = self._shared_out(arrays)
+        return self._with_layers(lambda name, layer: layer.with_arrays(shares[name]))
+
+    def borrowing(self, weights: Mapping[str, np.ndarray]) -> Layer:
+        shares = self._shared_out(weights)
+        return self._with_layers(lambda name, layer: layer.borrowing(shares[name]) if shares[name] else layer)
+
+    def placed(self, neighbours: Sequence[object]) -> Layer:
+        return self._with_layers(lambda _, layer: layer.placed([*neighbours, *self._layers.values()]))
+
+    def reset(self, state: Mapping[str, np.ndarray], seed: int) -> None:
+        shares = self._shared_out(state)
+        for number, (name, layer) in enumerate(self._layers.items(), 1):
+            layer.reset(shares[name], hash((seed, number)) % 2**32)
+
+    def save(self) -> Saved:
+        each = {name: layer.save() for name, layer in self._layers.items()}
+        return Saved(
+            {_WIRING: asdict(self._wiring), **{name: saved.settings for name, saved in each.items()}},
+            {f"{name}.{key}": array for name, saved in each.items() for key, array in saved.arrays.items()},
+            tuple(f"{name}.{item}" for name, saved in each.items() for item in saved.unsaved),
+        )
+
+    def rebuilt(self, saved: Saved) -> Layer:
+        fresh = self._with_layers(lambda name, layer: layer.rebuilt(saved.under(name)))
+        fresh._wiring = _Wiring(**saved.settings[_WIRING])
+        return fresh
+
+    def loaded(self, saved: Saved) -> Layer:
+        return self._with_layers(lambda name, layer: layer.loaded(saved.under(name)))
+
+    @property
+    def _differentiable(self) -> list[str]:
+        return self._wiring.feeding(stop_at=self._wiring.no_grad)
+
+    def _without_backward(self) -> list[str]:
+        nodes = self.nodes
+        return [name for name in self._differentiable if not nodes[name].has_backward()]
 
     def has_backward(self) -> bool:
-        return all(layer.has_backward() for layer in self._nodes.values())
+        return bool(self._differentiable) and not self._without_backward()
 
-    def _run(self, inputs: tuple, keywords: dict[str, Any], call: Callable[..., Any]) -> Any:
-        values = dict(zip(self._inputs, inputs, strict=False)) | keywords
-        for name, layer in self._nodes.items():
-            outputs = call(name, layer, *(values[source] for source in self._sources[name]))
-            values |= dict(zip(_output_names(name, outputs), _as_tuple(outputs), strict=True))
-        return values[self._outputs[0]] if self._single else tuple(values[name] for name in self._outputs)
+    def has_own_pullback(self) -> bool:
+        nodes = self.nodes
+        return all(nodes[name].has_own_pullback() for name in self._differentiable)
+
+    def known_failures(self) -> dict[str, str]:
+        return {check: why for layer in self._layers.values() for check, why in layer.known_failures().items()}
+
+    def _run(self, inputs: tuple, keywords: dict[str, Any], call: Callable[[str, Layer, list], Any]) -> Any:
+        values = dict(zip(self._wiring.inputs, inputs, strict=False))
+        if keywords or len(inputs) != len(self._wiring.inputs):
+            values = dict(self.signature().bind(*inputs, **keywords).arguments)
+        for name, layer in self.nodes.items():
+            arguments = _looked_up(self._wiring.sources[name], values)
+            try:
+                outputs = call(name, layer, arguments)
+            except Exception as error:
+                error.add_note(f"in node {name!r} of the graph")
+                raise
+            values |= _by_name(name, outputs)
+        ends = _looked_up(self._wiring.ends, values)
+        return ends[0] if isinstance(self._wiring.outputs, str) else tuple(ends)
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
-        return self._run(inputs, keywords, lambda name, layer, *arguments: layer.forward(*arguments))
+        return self._run(inputs, keywords, lambda _, layer, arguments: layer.forward(*arguments))
 
     def parts(self, *inputs: Any, **keywords: Any) -> list[Part]:
         found = []
 
-        def record(name: str, layer: Layer, *arguments: np.ndarray) -> Any:
+        def record(name: str, layer: Layer, arguments: list) -> Any:
             found.append(Part(name, layer.with_arrays({}), tuple(np.array(argument) for argument in arguments)))
             return layer.forward(*arguments)
 
@@ -105,36 +253,85 @@ class Graph(Layer):
         return found
 
     def vjp(self, *inputs: Any, **keywords: Any) -> tuple[Any, Pullback]:
+        if lacking := self._without_backward():
+            raise UsageError(f"node {lacking[0]!r} has no backward. Give it one, or list it in no_grad=.")
         tape: list[tuple[str, Any, Pullback]] = []
+        differentiable = self._differentiable
 
-        def record(name: str, layer: Layer, *arguments: np.ndarray) -> Any:
+        def record(name: str, layer: Layer, arguments: list) -> Any:
+            if name not in differentiable:
+                return layer.forward(*arguments)
             tape.append((name, *layer.vjp(*arguments)))
             return tape[-1][1]
 
         def pullback(upstream: Any) -> Gradients:
             totals: dict[str, np.ndarray] = {}
-            weights: dict[str, np.ndarray | None] = {}
-            _accumulate(totals, self._outputs, _as_tuple(upstream))
+            weights: dict[str, np.ndarray] = {}
+            _accumulate(totals, self._wiring.ends, upstream if isinstance(upstream, tuple | list) else [upstream])
             for name, outputs, pull in reversed(tape):
-                pairs = zip(_output_names(name, outputs), _as_tuple(outputs), strict=True)
-                grads = [totals.get(key, np.zeros_like(y)) if is_float(y.dtype) else None for key, y in pairs]
+                grads = [_upstream_of(y, totals.pop(key, None)) for key, y in _by_name(name, outputs).items()]
                 gradients = as_gradients(pull(tuple(grads) if isinstance(outputs, tuple | list) else grads[0]))
-                _accumulate(totals, self._sources[name], gradients.inputs)
-                weights |= {f"{name}.{key}": value for key, value in gradients.weights.items()}
-            return Gradients(tuple(totals.get(name) for name in (*self._inputs[: len(inputs)], *keywords)), weights)
+                _accumulate(totals, self._wiring.sources[name], gradients.inputs)
+                owned = (f"{self._wiring.owners[name]}.{key}" for key in gradients.weights)
+                _accumulate(weights, owned, gradients.weights.values())
+            return Gradients(tuple(map(totals.get, (*self._wiring.inputs[: len(inputs)], *keywords))), weights)
 
         return self._run(inputs, keywords, record), pullback
 
 
-def _as_tuple(outputs: Any) -> tuple:
-    return tuple(outputs) if isinstance(outputs, tuple | list) else (outputs,)
+def _listed(names: str | Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
 
 
-def _output_names(node: str, outputs: Any) -> list[str]:
-    return [f"{node}:{i}" if i else node for i in range(len(_as_tuple(outputs)))]
+def _node_of(source: str) -> str:
+    return source.partition(":")[0]
 
 
-def _accumulate(totals: dict[str, np.ndarray], names: Sequence[str], gradients: Sequence[np.ndarray | None]) -> None:
+def _check_names(names: list[str]) -> None:
+    for name in names:
+        if not (isinstance(name, str) and name.isidentifier()):
+            raise UsageError(f"the name of a graph's input or node must be an identifier; got {name!r}")
+    if len(set(names)) < len(names):
+        raise UsageError(f"two of the graph's inputs and nodes are called {max(names, key=names.count)!r}")
+
+
+def _checked_source(source: object, known: list[str]) -> str:
+    found = _SOURCE.fullmatch(source) if isinstance(source, str) else None
+    if not found or found[1] not in known:
+        raise unknown("input or earlier node", source, known)
+    return f"{found[1]}:{int(found[2])}" if int(found[2] or 0) else found[1]
+
+
+def _check_arity(name: str, layer: Layer, sources: Sequence[str]) -> None:
+    try:
+        if signature := layer.signature():
+            signature.bind(*sources)
+    except TypeError as error:
+        raise UsageError(f"node {name!r} can't call {layer.title()}({', '.join(sources)}): {error}") from None
+
+
+def _by_name(node: str, outputs: Any) -> dict[str, Any]:
+    several = outputs if isinstance(outputs, tuple | list) else [outputs]
+    return {f"{node}:{number}" if number else node: output for number, output in enumerate(several)}
+
+
+def _looked_up(sources: Sequence[str], values: Mapping[str, Any]) -> list[Any]:
+    for source in sources:
+        if source not in values:
+            count = sum(_node_of(name) == _node_of(source) for name in values)
+            raise UsageError(f"there is no {source!r}: {_node_of(source)!r} gives {count} output(s), numbered from 0")
+    return [values[source] for source in sources]
+
+
+def _upstream_of(output: Any, total: np.ndarray | None) -> np.ndarray | None:
+    """A copy, since an add hands one array to both its sources, and a node may work in place on its own."""
+    output = np.asarray(output)
+    if not is_float(output.dtype):
+        return None
+    return np.zeros_like(output) if total is None else np.array(total, output.dtype)
+
+
+def _accumulate(totals: dict[str, np.ndarray], names: Iterable[str], gradients: Iterable[np.ndarray | None]) -> None:
     for name, gradient in zip(names, gradients, strict=False):
         if gradient is not None:
             totals[name] = totals[name] + gradient if name in totals else gradient

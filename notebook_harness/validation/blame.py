@@ -1,38 +1,256 @@
-"""Which part broke? The deepest one that fails the same check, on the inputs that it really received."""
+"""Which part broke? The first one that fails on the inputs that it really received, and within it the deepest.
+
+A part is judged on those inputs alone: a sweep could fail it on values that it never meets in this layer.
+"""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 
+import numpy as np
+
+from notebook_harness.checks.sample import Sample
 from notebook_harness.checks.trial import Trial
 from notebook_harness.core.case import Case
-from notebook_harness.core.result import Result, Status
+from notebook_harness.core.inputs import BATCH, Input
+from notebook_harness.core.layer import Layer, Part
+from notebook_harness.core.result import Finding, Result, Status, Table
+from notebook_harness.core.runner import Runner, named_outputs
 from notebook_harness.core.spec import Spec
 from notebook_harness.cuda import session
+from notebook_harness.errors import UsageError
+from notebook_harness.numerics.floats import as_type, identical, is_float, wide
+from notebook_harness.numerics.tolerance import Arrays
 
-_BLAMEABLE = (Status.FAILED, Status.CRASHED)
+RunCheck = Callable[[str, Trial], Result]
+
+_WRONG = (Status.FAILED, Status.CRASHED)
+#: What the parts are put through, where that isn't just the check that failed. A wrong output
+#: spoils the gradients of the parts after it.
+_CHECKS_OF_PARTS = {"pairs": ("reference",), "differential": ("differential", "reference")}
+_CASES_TRIED = 3
+#: Elements in a case's inputs, from which on a fault has room to show.
+_TELLING_SIZE = 64
+_INHERITED = ("precision", "tolerance", "bitwise", "seed")
 
 
-def blame(result: Result, trial: Trial, run_check: Callable[[str, Trial], Result]) -> Result:
-    findings = sorted((f for f in result.findings if f.case and not f.known), key=lambda f: -min(f.size, 64))
-    if result.status not in _BLAMEABLE or not findings:
+@dataclass(frozen=True)
+class _Verdict:
+    part: Part
+    status: Status
+    headline: str
+    guilty: bool = False
+    #: Within the part.
+    deeper: str | None = None
+    #: Whether it was held against a formula other than its own.
+    has_reference: bool = True
+
+    @property
+    def name(self) -> str:
+        return f"{self.part.name}.{self.deeper}" if self.deeper else self.part.name
+
+
+def blame(result: Result, trial: Trial, run_check: RunCheck) -> Result:
+    """The result with `part` set and a table of the parts, if the layer has parts and the check failed."""
+    if not result.status.is_failure or result.informs:
         return result
-    sample = trial.sample(Case.parse(findings[0].case, trial.spec.seed))
+    innocent = result
+    for finding in _telling(result):
+        with session.using(log=None):
+            inquiry = _Inquiry(result, trial, finding, run_check)
+            verdicts = inquiry.verdicts("example")
+            # Gradients are held element by element only on a case called normal, which finds finer faults.
+            if inquiry.is_about_normal_gradients and not any(verdict.guilty for verdict in verdicts):
+                verdicts = inquiry.verdicts("normal")
+        if any(verdict.guilty for verdict in verdicts):
+            return _blamed(result, verdicts, finding)
+        if verdicts and innocent is result and result.status in _WRONG:
+            innocent = _unblamed(result, verdicts, finding)
+    return innocent
+
+
+def _telling(result: Result) -> list[Finding]:
+    """A few failing cases: ordinary values first, and among those, small but not tiny."""
+    findings = [f for f in result.findings if f.case and not f.known and f.status == result.status]
+    findings.sort(key=lambda f: (Case.parse(f.case, 0).values != "normal", f.size < _TELLING_SIZE, f.size))
+    return list({finding.case: finding for finding in findings}.values())[:_CASES_TRIED]
+
+
+def _table(verdicts: list[_Verdict], finding: Finding) -> Table:
+    rows = tuple((v.part.name, v.part.layer.title(), str(v.status), v.headline) for v in verdicts)
+    title = f"Each part, on the inputs that it received in {Case.parse(finding.case, 0)}"
+    return Table(title, ("part", "layer", "status", "finding"), rows)
+
+
+def _blamed(result: Result, verdicts: list[_Verdict], finding: Finding) -> Result:
+    first, *others = [verdict for verdict in verdicts if verdict.guilty]
+    lines = [result.message, f"the fault lies in part {first.name}: {first.headline}"]
+    lines += [f"  part {verdict.name} fails too: {verdict.headline}" for verdict in others[:3]]
+    return replace(
+        result, part=first.name, message="\n".join(lines), tables=(_table(verdicts, finding), *result.tables)
+    )
+
+
+def _unblamed(result: Result, verdicts: list[_Verdict], finding: Finding) -> Result:
+    about_values = result.check in ("pairs", "reference")
+    suspects = [v.part.name for v in verdicts if v.status != Status.PASSED or (about_values and not v.has_reference)]
+    advice = "look at how they are put together"
+    if suspects and (about_values or any(verdict.status == Status.INCOMPLETE for verdict in verdicts)):
+        advice += f", or at {', '.join(suspects)}, which could not be judged in full"
+    message = f"{result.message}\nno part fails on its own: {advice}"
+    return replace(result, message=message, tables=(_table(verdicts, finding), *result.tables))
+
+
+def _parts_at(runner: Runner, point: Arrays) -> list[Part]:
     try:
-        layer, inputs, keywords = sample.subject.prepare(sample.point)
-        parts = layer.parts(*inputs, **keywords)
-    except Exception:
-        return result
-    for part in parts:
-        examples = part.inputs if isinstance(part.inputs, Mapping) else list(part.inputs)
-        options = {name: getattr(trial.spec, name) for name in ("precision", "tolerance", "bitwise", "seed")}
-        inner = Trial(Spec(part.layer, examples, **options))
-        with session.using(log=inner.launches):
-            found = run_check(result.check, inner)
-        # With examples for inputs the batch axis is a guess, under which mixing is `incomplete`.
-        if found.status in _BLAMEABLE or (result.check == "batch" and found.status == Status.INCOMPLETE):
-            deeper = blame(replace(found, status=Status.FAILED), inner, run_check).part
-            name = f"{part.name}.{deeper}" if deeper else part.name
-            return replace(
-                result, part=name, message=f"{result.message}\nthe fault lies in part {name}: {found.headline}"
-            )
-    return result
+        layer, inputs, keywords = runner.prepare(point)
+        return list(layer.parts(*inputs, **keywords))
+    except (Exception, SystemExit):  # the check has reported it already
+        return []
+
+
+def _arrays(part: Part) -> list[np.ndarray]:
+    return [np.asarray(x) for x in (part.inputs.values() if isinstance(part.inputs, Mapping) else part.inputs)]
+
+
+class _Inquiry:
+    """The parts of one failing case."""
+
+    def __init__(self, result: Result, trial: Trial, finding: Finding, run_check: RunCheck) -> None:
+        self.result, self.finding, self.run_check = result, finding, run_check
+        case = Case.parse(finding.case, trial.spec.seed)
+        names = trial.spec.variant(case.variant).arguments
+        stored = {name: finding.arrays[name] for name in names if name in finding.arrays}  # a pair's aren't drawn
+        self.sample: Sample = trial.sample(case, stored if len(stored) == len(names) else None)
+        self.parts = _parts_at(self.sample.subject, self.sample.point)
+
+    @property
+    def is_about_normal_gradients(self) -> bool:
+        return self.sample.case.values == "normal" and "gradient" in self.finding.headline
+
+    def verdicts(self, values: str) -> list[_Verdict]:
+        """`values` is what the parts' case is called. Its arrays are always those that they received."""
+        verdicts: list[_Verdict] = []
+        for number, part in enumerate(self.parts):
+            spoilt = any(is_float(x.dtype) and not np.isfinite(wide(x)).all() for x in _arrays(part))
+            if spoilt and any(verdict.guilty for verdict in verdicts):
+                verdicts.append(_Verdict(part, Status.SKIPPED, "an earlier fault has made its inputs non-finite"))
+                continue
+            try:
+                verdicts.append(self._judge(number, part, values))
+            except UsageError as error:
+                verdicts.append(_Verdict(part, Status.SKIPPED, f"it can't be run alone: {error}", has_reference=False))
+        return verdicts
+
+    def _judge(self, number: int, part: Part, values: str) -> _Verdict:
+        check, spec, verdicts = self.result.check, self._spec(number, part, values), []
+        for name in _CHECKS_OF_PARTS.get(check, (check,)) if values == "example" else (check,):
+            trial = Trial(spec)
+            with session.using(log=trial.launches):
+                found = self.run_check(name, trial)
+            if self._is_the_same_trouble(found):
+                return _Verdict(part, found.status, found.headline, True, blame(found, trial, self.run_check).part)
+            has_reference = spec.reference is not None or part.layer.independent_reference() is not None
+            verdicts.append(_Verdict(part, found.status, found.headline, has_reference=has_reference))
+        if check in ("pairs", "reference") and self.result.status in _WRONG and self._is_the_whole(part):
+            return _Verdict(part, self.result.status, self.finding.headline, True)
+        return verdicts[0]
+
+    def _is_the_same_trouble(self, found: Result) -> bool:
+        if self.result.status in _WRONG or (self.result.check == "batch" and found.status in _WRONG):
+            return found.status in _WRONG
+        # What stopped the whole, such as an instruction that the emulator lacks, and not just any gap.
+        return any(finding.headline == self.finding.headline for finding in found.findings)
+
+    def _is_the_whole(self, part: Part) -> bool:
+        """As a strategy's implementation is, whose outputs are then wrong whatever it is held against."""
+        if len(self.parts) > 1:
+            return False
+        inputs = list(self.sample.inputs.values())
+        try:
+            own = named_outputs(part.layer.with_arrays({}).forward(*(x.copy() for x in _arrays(part))))
+            pairs = [
+                *zip(_arrays(part), inputs, strict=True),
+                *zip(own.values(), self.sample.outputs.values(), strict=True),
+            ]
+        except Exception:
+            return False
+        return all(identical(mine, theirs) for mine, theirs in pairs)
+
+    def _spec(self, number: int, part: Part, values: str) -> Spec:
+        arrays, size = _arrays(part), self.sample.batch_size or 0
+        resized, other = self._resized
+        alike = self._counterpart(resized, number)
+        moved = self._counterpart(self._moved, number)
+        inputs, folded = [], not alike
+        for position, array in enumerate(arrays):
+            sizes = list(zip(array.shape, _arrays(alike)[position].shape if alike else array.shape, strict=False))
+            folded = folded or any(here != there and (here, there) != (size, other) for here, there in sizes)
+            shape = tuple(BATCH if pair == (size, other) else pair[0] for pair in sizes) if alike else array.shape
+            grad = not moved or not identical(array, _arrays(moved)[position])
+            inputs.append(_input(array, shape if len(shape) == array.ndim else array.shape, grad, values))
+        # An axis that holds the batch times the heads, say, can't be split without knowing how it was folded.
+        batched = not folded and any(BATCH in argument.shape for argument in inputs)
+        if not batched:
+            inputs = [replace(argument, shape=array.shape) for argument, array in zip(inputs, arrays, strict=True)]
+        spec = Spec(
+            part.layer,
+            dict(zip(part.inputs, inputs, strict=True)) if isinstance(part.inputs, Mapping) else inputs,
+            reference=self._reference(number, part),
+            batched=batched or self.result.check != "batch",
+            **{option: getattr(self.sample.spec, option) for option in _INHERITED},
+        )
+        return replace(spec, case=Case({BATCH: size} if batched else {}, spec.natural_dtype.name, values).id)
+
+    def _counterpart(self, parts: list[Part], number: int) -> Part | None:
+        """The same call in another run."""
+        part = self.parts[number]
+        earlier = sum(other.name == part.name for other in self.parts[:number])
+        same = [other for other in parts if other.name == part.name][earlier : earlier + 1]
+        return same[0] if same and len(same[0].inputs) == len(part.inputs) else None
+
+    @cached_property
+    def _resized(self) -> tuple[list[Part], int]:
+        """The parts under another batch size, which shows each input's batch axes, and that size."""
+        sample, size = self.sample, self.sample.batch_size
+        for other in (size + 1, 2 * size, size // 2) if size else ():
+            named = BATCH in sample.case.sizes
+            if other and size and (not named or sample.spec.allows({**sample.case.sizes, BATCH: other})):
+                point = dict(sample.point)
+                for name, axes in sample.batch_axes.items():
+                    for axis in axes:
+                        point[name] = np.take(point[name], np.arange(other) % size, axis)
+                return _parts_at(sample.subject, point), other
+        return [], -1
+
+    @cached_property
+    def _moved(self) -> list[Part]:
+        """The parts after all that wants a gradient has moved a little. An input that stays put needs none."""
+        sample, rng = self.sample, self.sample.case.rng("blame")
+        fixed = {name for name, argument in sample.spec.arguments.items() if not argument.grad}
+        point = {
+            name: as_type(np.asarray(wide(x) * rng.uniform(0.8, 0.9, x.shape) + 0.1 * (wide(x) == 0)), x.dtype)
+            for name, x in sample.point.items()
+            if is_float(x.dtype) and name not in fixed
+        }
+        return _parts_at(sample.subject, {**sample.point, **point})
+
+    @cached_property
+    def _reference_parts(self) -> list[Part]:
+        given = self.sample.spec.reference is not None and self.sample.expected is not None
+        return _parts_at(self.sample.ruler, self.sample.ruler_point) if given else []
+
+    def _reference(self, number: int, part: Part) -> Layer | None:
+        """The part of the same name in the spec's reference, if it takes the same shapes and weights."""
+
+        def outline(one: Part) -> tuple[list, dict]:
+            return [x.shape for x in _arrays(one)], {n: w.shape for n, w in one.layer.named_weights().items()}
+
+        twin = self._counterpart(self._reference_parts, number)
+        return twin.layer if twin and outline(twin) == outline(part) else None
+
+
+def _input(array: np.ndarray, shape: tuple[int | str, ...], grad: bool, values: str) -> Input:
+    if values == "example":
+        return Input(shape, grad=grad, example=array)
+    return Input(shape, array.dtype, make=lambda rng, sizes: array, grad=grad)
