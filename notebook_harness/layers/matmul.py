@@ -1,13 +1,24 @@
 """Matrix products."""
 
-from dataclasses import dataclass
+import functools
+import math
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from notebook_harness.core.result import Exhibits
 from notebook_harness.core.spec import Spec
 from notebook_harness.cuda.poison import empty
+from notebook_harness.errors import unknown
+from notebook_harness.layers import strategy_cases
 from notebook_harness.layers.base import BuiltIn, random_weight, require
-from notebook_harness.layers.launching import Template
+from notebook_harness.layers.launching import Template, blocks
+from notebook_harness.layers.strategy import Costs, Implementation, Strategy
+
+# As in matmul.cu.
+_LARGE_TILE, _LARGE_BLOCK = 64, (16, 16)
+_WARP, _FEW_ROWS = 32, 8
+_DENSE_KERNELS = ("small_batch", "tiled")
 
 
 def _strides(view: np.ndarray) -> np.ndarray:
@@ -24,7 +35,10 @@ def product(a: np.ndarray, b: np.ndarray, batch: int | None = None) -> np.ndarra
     problems, (rows, depth), columns = _batch_of(a, b), a.shape[1:], b.shape[2]
     c = empty((problems if batch is None else batch, rows, columns), a.dtype)
     arguments = (c, a, b, _strides(a), _strides(b), rows, columns, depth)
-    if len(c) == problems:
+    if len(c) == problems and min(rows, columns) >= _LARGE_TILE:
+        grid = problems * blocks(rows, _LARGE_TILE) * blocks(columns, _LARGE_TILE)
+        Template("matmul.cu", "matmul_large").launch(*arguments, grid=grid, block=_LARGE_BLOCK)
+    elif len(c) == problems:
         Template("matmul.cu", "matmul").per_tile(problems, rows, columns, *arguments)
     else:
         Template("matmul.cu", "matmul_summed").per_tile(1, rows, columns, *arguments, problems)
@@ -36,11 +50,34 @@ class Dense(BuiltIn, op="dense"):
     """out = data · weightᵀ
 
     data is [..., k], weight is [units, k], out is [..., units].
+    Up to 8 rows run on the `small_batch` kernel and more on `tiled`. Both give the same bits.
     """
 
     weight: np.ndarray | None = None
     units: int | None = None
     out_dtype: str = ""
+    #: "small_batch" or "tiled", in place of the strategy's choice.
+    implementation: str = ""
+
+    def __post_init__(self) -> None:
+        if self.implementation not in ("", *_DENSE_KERNELS):
+            raise unknown("implementation of Dense:", self.implementation, _DENSE_KERNELS)
+
+    def strategy(self, costs: Costs | None = None) -> Strategy:
+        """This layer as a strategy, in which measured costs can decide."""
+        small, tiled = ((name, replace(self, implementation=name)) for name in _DENSE_KERNELS)
+        implementations = [
+            Implementation(*small, target="cuda", priority=15, when=_has_few_rows),
+            Implementation(*tiled, target="cuda", priority=10),
+        ]
+        strategy = Strategy(implementations, name="dense", costs=costs)
+        return strategy.pinned(self.implementation) if self.implementation else strategy
+
+    def covering(self, spec: Spec) -> Spec:
+        return strategy_cases.covering(spec)
+
+    def exhibits(self, spec: Spec) -> Exhibits:
+        return strategy_cases.exhibits(spec)
 
     def check(self, data: np.ndarray, weight: np.ndarray) -> None:
         fits = weight.ndim == 2 and data.shape[-1:] == weight.shape[1:] and self.units in (None, len(weight))
@@ -53,15 +90,33 @@ class Dense(BuiltIn, op="dense"):
         return grad @ weight, _rows(grad)[0].T @ _rows(data)[0]
 
     def launch(self, data: np.ndarray, weight: np.ndarray) -> np.ndarray:
-        return product(_rows(data), weight.T[None]).reshape(*data.shape[:-1], len(weight))
+        if (self.implementation or _dense_rule().choose(data).name) == "tiled":
+            return product(_rows(data), weight.T[None]).reshape(*data.shape[:-1], len(weight))
+        (units, depth), rows = weight.shape, math.prod(data.shape[:-1])
+        out, grid = empty((*data.shape[:-1], units), data.dtype), blocks(rows, _FEW_ROWS) * blocks(units, _WARP)
+        kernel = Template("matmul.cu", "dense_small_batch")
+        kernel.launch(out, data, weight, rows, units, depth, grid=grid, block=(_WARP, _FEW_ROWS))
+        return out
 
     def launch_backward(self, grad: np.ndarray, data: np.ndarray, weight: np.ndarray) -> tuple:
         return product(_rows(grad), weight[None]).reshape(data.shape), product(_rows(grad).mT, _rows(data))[0]
 
     @classmethod
     def sweep(cls, rng: np.random.Generator) -> Spec:
-        any_size = Spec(cls(), [("batch", "k"), ("units", "k")])
-        return Spec(cls(random_weight(rng, 7, 20)), [("batch", 20)], variants={"any-size": any_size})
+        variants = {
+            "any-size": Spec(cls(), [("batch", "k"), ("units", "k")]),
+            "large-tiles": Spec(cls(random_weight(rng, 65, 18), implementation="tiled"), [(67, 18)]),
+        }
+        return Spec(cls(random_weight(rng, 7, 20)), [("batch", 20)], variants=variants)
+
+
+def _has_few_rows(data: tuple[int, ...], *_: tuple[int, ...]) -> bool:
+    return math.prod(data[:-1]) <= _FEW_ROWS
+
+
+@functools.cache
+def _dense_rule() -> Strategy:
+    return Dense().strategy()
 
 
 def _rows(array: np.ndarray) -> np.ndarray:

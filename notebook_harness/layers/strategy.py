@@ -196,6 +196,12 @@ class Strategy(Layer):
     def has_backward(self) -> bool:
         return all(i.layer.has_backward() for i in self.implementations if self.pin in ("", i.name))
 
+    def has_own_pullback(self) -> bool:
+        return all(i.layer.has_own_pullback() for i in self.implementations)
+
+    def known_failures(self) -> dict[str, str]:
+        return self._plainest.known_failures()
+
     def parts(self, *inputs: Any, **keywords: Any) -> list[Part]:
         chosen = self.choose(*inputs, **keywords).implementation
         return [Part(chosen.name, chosen.layer, keywords or inputs)]

@@ -22,6 +22,8 @@ _BUDGET = 2**20
 _SWEEP_BUDGET = 2**15
 _POWERS = tuple(2**power for power in range(_BUDGET.bit_length()))
 _COMBINATIONS = 5000
+#: How many sizes past a border a pinned implementation's batch may be split or grown to.
+_ROOM = 1024
 
 
 class _Switch:
@@ -95,12 +97,20 @@ class _Switch:
                     exact = walk(name, range(flip[0], flip[1] + step, step)) or flip
                     yield from ({**start, name: size} for size in exact)
 
-    def pinned(self, implementation: Implementation) -> Spec:
+    def pinned(self, implementation: Implementation, base: Sizes, inside: Sizes, cases: list[Case]) -> Spec:
+        """Its dims lead to sizes that meet the condition, which a search from `base` might never reach."""
+
         def rebuild(build: Callable[[], Any]) -> Strategy:
             return build().strategy().pinned(implementation.name)
 
+        dims = dict(self.spec.allowed_sizes)
+        for name, size in inside.items():
+            if size != base[name] and name not in dims:
+                onwards = range(size, size + _ROOM) if size > base[name] else range(1, size + 1)
+                dims[name] = [*onwards, *(case.sizes[name] for case in cases)]
         return replace(
             self.spec,
+            dims=dims,
             layer=self.strategy.pinned(implementation.name),
             where=lambda sizes: self.spec.allows(sizes) and self.accepts(implementation, sizes),
             rebuild=self.spec.rebuild and functools.partial(rebuild, self.spec.rebuild),
@@ -147,8 +157,8 @@ def covering(spec: Spec) -> Spec:
         for implementation in switch.strategy.implementations:
             if (found := insides[implementation.name]) is not None:
                 name = _pinned_name(variant, implementation)
-                variants[name] = switch.pinned(implementation)
-                own = switch.moved_inside(implementation, swept, found)
+                own = list(switch.moved_inside(implementation, swept, found))
+                variants[name] = switch.pinned(implementation, swept[0].sizes, found, own)
                 cases += [replace(case, variant=name) for case in own if (case.id, implementation.name) not in reached]
     return replace(spec, variants=variants, cases=list(dict.fromkeys(case.id for case in cases)))
 
