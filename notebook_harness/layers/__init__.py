@@ -21,6 +21,7 @@ from notebook_harness.layers.convolution import Conv2d
 from notebook_harness.layers.gramian import Gramian
 from notebook_harness.layers.losses import CrossEntropyLoss, MSELoss
 from notebook_harness.layers.matmul import BatchMatmul, Dense
+from notebook_harness.layers.networks import GetValidCountsNMS, MultiboxDetection, ResidualBlock, TransformerBlock
 from notebook_harness.layers.normalization import BatchNorm, LayerNorm, RMSNorm
 from notebook_harness.layers.reductions import Max, Mean, Sum
 from notebook_harness.layers.shapes import Concat, Crop, Pad, Reshape, Tile, Transpose
@@ -54,6 +55,7 @@ __all__ = [
     "Embedding",
     "GaussianNoise",
     "GetValidCounts",
+    "GetValidCountsNMS",
     "Gramian",
     "LayerNorm",
     "LeakyReLU",
@@ -63,6 +65,7 @@ __all__ = [
     "Max",
     "MaxPool2d",
     "Mean",
+    "MultiboxDetection",
     "MultiboxPrior",
     "MultiboxTransformLoc",
     "Multiply",
@@ -71,6 +74,7 @@ __all__ = [
     "RMSNorm",
     "ReLU",
     "Reshape",
+    "ResidualBlock",
     "RotaryEmbedding",
     "Scale",
     "SiLU",
@@ -86,6 +90,7 @@ __all__ = [
     "Tanh",
     "Tile",
     "TopK",
+    "TransformerBlock",
     "Transpose",
     "pad_sparse",
 ]
