@@ -1,5 +1,6 @@
 """The plots of a report. They use no pyplot, so they leave the user's figures and backend alone."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -7,18 +8,25 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, LogNorm
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, NullLocator
 
 from notebook_harness.core.result import Agreement, ErrorMap, Plot
 
 _GOOD, _BAD, _GREY = "#2166ac", "#c62828", "#666666"
+_FAINT = "#e6eaee"
+#: Okabe and Ito's colours, which colour-blind readers can tell apart.
+_SERIES = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#000000")
+#: In inches.
+_WIDTH, _PANEL_HEIGHT = 9.6, 2.5
+_PANELS_ACROSS, _MARKED_POINTS = 3, 12
 #: Ratios of error to allowed error are drawn within these. Exact zeros and infinities sit at the ends.
 _LEAST, _MOST = 1e-4, 1e4
 # Plain labels, since typesetting powers of ten takes longer than drawing the plot.
 _PLAIN = FuncFormatter(lambda value, _: f"{value:g}")
 
 
-def _axes(width: float = 8.6, height: float = 2.9) -> Axes:
+def _axes(width: float = _WIDTH, height: float = 2.9) -> Axes:
     figure = Figure((width, height), dpi=100, facecolor="white")
     axes = figure.add_axes((0.85 / width, 0.55 / height, 1 - 1.05 / width, 1 - 0.7 / height))
     axes.spines[["top", "right"]].set_visible(False)
@@ -29,16 +37,57 @@ def _literal(text: str) -> str:
     return text.replace("$", r"\$")
 
 
-def lines(plot: Plot) -> Axes:
-    axes = _axes()
+def _draw(axes: Axes, plot: Plot, colours: dict[str, str]) -> None:
+    """`colours` keeps a label's colour from one panel to the next."""
     for series in plot.series:
-        axes.plot(series.x, series.y, marker="o" if len(series.x) <= 12 else "", label=_literal(series.label))
+        colour = colours.setdefault(series.label, _SERIES[len(colours) % len(_SERIES)])
+        marker = "o" if len(series.x) <= _MARKED_POINTS else ""
+        axes.plot(series.x, series.y, marker=marker, markersize=4, color=colour, label=_literal(series.label))
     axes.set(xlabel=_literal(plot.x_label), ylabel=_literal(plot.y_label))
     axes.set(xscale="log" if plot.log_x else "linear", yscale="log" if plot.log_y else "linear")
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set(major_formatter=_PLAIN, minor_locator=NullLocator())
+    for axis, is_log, coordinate in ((axes.xaxis, plot.log_x, "x"), (axes.yaxis, plot.log_y, "y")):
+        drawn = np.array([value for series in plot.series for value in getattr(series, coordinate)], float)
+        whole = bool((drawn == drawn.round()).all())
+        locator = FixedLocator(_log_ticks(*axis.get_view_interval())) if is_log else MaxNLocator(5, integer=whole)
+        axis.set(major_locator=locator, major_formatter=_PLAIN, minor_locator=NullLocator())
+    axes.grid(color=_FAINT, linewidth=0.6)
+
+
+def _log_ticks(low: float, high: float) -> list[float]:
+    """Round values, a few of them, however narrow or wide the range."""
+    powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+    for digits in ((1,), (1, 2, 5)):
+        if len(ticks := [t for power in powers for d in digits if low <= (t := d * 10.0**power) <= high]) >= 3:
+            return ticks[:: -math.ceil(len(ticks) / 5)]
+    return list(MaxNLocator(4).tick_values(low, high))
+
+
+def lines(plot: Plot) -> Axes:
+    axes = _axes()
+    _draw(axes, plot, {})
     axes.legend(frameon=False)
     return axes
+
+
+def panels(plots: Sequence[Plot]) -> Figure:
+    """Side by side, under one legend. Two sets of plots with the same titles take a row each."""
+    columns = min(len({plot.title for plot in plots}), _PANELS_ACROSS)
+    columns = min(len(plots), _PANELS_ACROSS) if columns == 1 else columns
+    rows, width = math.ceil(len(plots) / columns), _WIDTH / columns
+    height = rows * _PANEL_HEIGHT + 0.35
+    figure, colours = Figure((_WIDTH, height), dpi=100, facecolor="white"), dict[str, str]()
+    for number, plot in enumerate(plots):
+        left, bottom = number % columns * width + 0.8, (rows - 1 - number // columns) * _PANEL_HEIGHT + 0.5
+        axes = figure.add_axes(
+            (left / _WIDTH, bottom / height, (width - 0.95) / _WIDTH, (_PANEL_HEIGHT - 0.85) / height)
+        )
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.set_title(_literal(plot.title), fontsize=10, fontweight="bold", loc="left", y=1)
+        axes.tick_params(labelsize=9)
+        _draw(axes, plot, colours)
+    handles = [Line2D([], [], color=colour, label=_literal(label)) for label, colour in colours.items()]
+    figure.legend(handles=handles, loc="upper center", ncols=min(len(handles), 5), frameon=False, borderaxespad=0.1)
+    return figure
 
 
 def error_by_case(ratios: Mapping[int, float]) -> Axes:

@@ -4,16 +4,18 @@ from collections.abc import Mapping, Sequence
 from urllib.parse import quote
 
 from notebook_harness.checks import CHECKS
-from notebook_harness.core.result import Comparison, Finding, Listing, Result, Status
+from notebook_harness.core.result import Comparison, Finding, Listing, Plot, Result, Status, Table
 from notebook_harness.core.summary import MIME_TYPE, Summary
 from notebook_harness.notebook import markup
 from notebook_harness.notebook.markup import Html, join, tag
 from notebook_harness.notebook.output import NotebookOutput
 from notebook_harness.numerics.statistics import ErrorStats
 
-_GREEN, _RED, _AMBER, _GREY = "#2e7d32", "#c62828", "#b26a00", "#757575"
+_GREEN, _RED, _AMBER, _GREY, _BLUE = "#2e7d32", "#c62828", "#b26a00", "#757575", "#0b5cad"
 _COLOURS = {Status.PASSED: _GREEN, Status.SKIPPED: _GREY, Status.XFAILED: _AMBER, Status.INCOMPLETE: _AMBER}
 _CASES_SHOWN = 6
+#: A longer table is folded, and a larger graph is not drawn.
+_ROWS_SHOWN, _BOXES_DRAWN = 24, 80
 _CASE_COLUMNS = ("#", "case", "verdict", "worst array", "error", "allowed", "error ÷ allowed", "would catch")
 
 
@@ -21,8 +23,19 @@ def badge(status: Status) -> Html:
     return tag("b", status, style=f"color: {_COLOURS.get(status, _RED)}")
 
 
-def banner(text: str, ok: bool) -> Html:
-    colour = _GREEN if ok else _RED
+def _badge_of(result: Result) -> Html:
+    """A check that only informs has judged nothing, so it gets no green."""
+    measured = result.informs and result.status == Status.PASSED
+    return tag("b", "measured", style=f"color: {_BLUE}") if measured else badge(result.status)
+
+
+def _layer_verdict(summary: Summary) -> tuple[str, str]:
+    """A word and its colour."""
+    return ("NOT OK", _RED) if not summary.ok else ("not verified", _BLUE) if summary.only_measured else ("ok", _GREEN)
+
+
+def banner(text: str, ok: bool, colour: str = "") -> Html:
+    colour = colour or (_GREEN if ok else _RED)
     return tag(
         "p",
         tag("b", text),
@@ -42,13 +55,14 @@ def _overview(summary: Summary, linked: bool) -> Html:
     rows = [
         (
             markup.link(f"#{result.check}", _heading(result)) if linked else result.check,
-            badge(result.status),
-            result.headline,
+            _badge_of(result),
+            join([tag("b", f"in {result.part}: ") if result.part else "", result.headline]),
         )
         for result in _failures_first(summary)
     ]
     unverified = [tag("p", tag("b", "Unverified")), markup.bullets(summary.unverified)] if summary.unverified else []
-    return join([banner(summary.verdict, summary.ok), markup.table(("check", "status", "finding"), rows), *unverified])
+    verdict = banner(summary.verdict, summary.ok, _layer_verdict(summary)[1])
+    return join([verdict, markup.table(("check", "status", "finding"), rows), *unverified])
 
 
 def brief_html(summary: Summary) -> Html:
@@ -67,6 +81,7 @@ def write_report(log: NotebookOutput, summary: Summary, rerunnable: bool = True)
     log.bundle({"text/html": _overview(summary, linked=True), "text/plain": summary.verdict})
     if summary.description:
         log.out(summary.description)
+    _write_exhibits(log, summary)
     versions = ", ".join(f"{name} {version}" for name, version in summary.versions.items())
     log.table([("device", summary.device or "CPU; no kernel ran"), ("seed", summary.seed), ("versions", versions)])
     if not rerunnable:
@@ -83,12 +98,49 @@ def write_report(log: NotebookOutput, summary: Summary, rerunnable: bool = True)
     )
 
 
+def _write_exhibits(log: NotebookOutput, summary: Summary) -> None:
+    exhibits = summary.exhibits
+    if 0 < len(exhibits.diagram) <= _BOXES_DRAWN:
+        from notebook_harness.notebook.diagram import diagram
+
+        broken = {result.part.partition(".")[0] for result in summary.failures if result.part}
+        caption = "The graph. Outputs have a thick border" + ", and ✗ marks a node that fails" * bool(broken)
+        log.figure(diagram(exhibits.diagram, broken), f"{caption}.")
+    _write_plots(log, exhibits.plots)
+    _write_tables(log, exhibits.tables)
+
+
+def _write_plots(log: NotebookOutput, plots: Sequence[Plot]) -> None:
+    groups: dict[str | int, list[Plot]] = {}
+    for number, plot in enumerate(plots):
+        groups.setdefault(plot.group or number, []).append(plot)
+    for first, *others in groups.values():
+        from notebook_harness.notebook import figures
+
+        log.figure(figures.panels([first, *others]) if others else figures.lines(first), first.group or first.title)
+
+
+def _write_tables(log: NotebookOutput, tables: Sequence[Table]) -> None:
+    for table in tables:
+        if "status" in table.columns:
+            at, known = table.columns.index("status"), set(Status)
+            rows = [
+                [badge(Status(c)) if i == at and c in known else c for i, c in enumerate(row)] for row in table.rows
+            ]
+            log.table(rows, table.columns, table.title)
+        elif len(table.rows) > _ROWS_SHOWN:
+            page = markup.folded(f"{table.title} ({len(table.rows)} rows)", markup.table(table.columns, table.rows))
+            log.bundle({"text/html": page, "text/plain": table.title})
+        else:
+            log.table(table.rows, table.columns, table.title)
+
+
 def _write_section(log: NotebookOutput, result: Result) -> None:
     log.h2(_heading(result), anchor=result.check)
     if result.check in CHECKS:
         log.p(CHECKS[result.check].purpose)
     detailed = "\n" in result.message
-    status = tag("p", badge(result.status), "" if detailed else f": {result.message}")
+    status = tag("p", _badge_of(result), "" if detailed else f": {result.message}")
     log.bundle(
         {
             "text/html": join([status, markup.preformatted(result.message) if detailed else ""]),
@@ -100,8 +152,7 @@ def _write_section(log: NotebookOutput, result: Result) -> None:
     if failing := {finding.case: finding for finding in reversed(result.findings) if finding.case}:
         _write_failing_cases(log, sorted(failing.values(), key=lambda finding: finding.size))
     _write_figures(log, result)
-    for table in result.tables:
-        log.table(table.rows, table.columns, table.title)
+    _write_tables(log, result.tables)
     for listing in result.listings:
         log.bundle({"text/html": markup.folded(listing.title, marked_source(listing)), "text/plain": listing.title})
     if result.comparisons:
@@ -128,12 +179,11 @@ def _write_failing_cases(log: NotebookOutput, findings: Sequence[Finding]) -> No
 def _write_figures(log: NotebookOutput, result: Result) -> None:
     cases = _worst_by_case(result.comparisons)
     inexact = any(comparison.ratio for _, comparison in cases)
-    if not (inexact or result.agreements or result.plots):
+    _write_plots(log, result.plots)
+    if not (inexact or result.agreements):
         return
     from notebook_harness.notebook import figures
 
-    for plot in result.plots:
-        log.figure(figures.lines(plot), plot.title)
     if inexact:
         caption = "Each case's worst element. The numbers are those of the table below."
         log.figure(figures.error_by_case({number: comparison.ratio for number, comparison in cases}), caption)
@@ -202,8 +252,9 @@ def write_index(log: NotebookOutput, summaries: Mapping[str, Summary]) -> None:
     rows, problems = [], []
     for stem, summary in sorted(summaries.items(), key=lambda item: item[1].ok):
         page, by_check = f"{quote(stem)}.html", {result.check: result for result in summary.results}
-        cells = [markup.link(f"{page}#{c}", badge(by_check[c].status)) if c in by_check else "not run" for c in checks]
-        verdict = tag("b", "ok" if summary.ok else "NOT OK", style=f"color: {_GREEN if summary.ok else _RED}")
+        cells = [markup.link(f"{page}#{c}", _badge_of(by_check[c])) if c in by_check else "not run" for c in checks]
+        word, colour = _layer_verdict(summary)
+        verdict = tag("b", word, style=f"color: {colour}")
         files = join((markup.link(f"{quote(stem)}.{suffix}", suffix) for suffix in ("ipynb", "json")), " · ")
         rows.append((markup.link(page, summary.name), verdict, *cells, files))
         problems += [
@@ -211,6 +262,8 @@ def write_index(log: NotebookOutput, summaries: Mapping[str, Summary]) -> None:
             for r in summary.failures
         ]
     verdict_text = f"{good} of {len(summaries)} layers are ok"
+    if measured := sum(summary.ok and summary.only_measured for summary in summaries.values()):
+        verdict_text += f", but {measured} only measured and NOT VERIFIED"
     log.h1("Layer reports")
     log.bundle({"text/html": banner(verdict_text, good == len(summaries)), "text/plain": verdict_text})
     log.table(rows, ("layer", "verdict", *checks, "files"))
