@@ -9,11 +9,13 @@ import numpy as np
 from notebook_harness.checks.evidence import EXACT, Evidence, bound_on, counted, spoken
 from notebook_harness.checks.sample import Sample
 from notebook_harness.checks.trial import Trial
-from notebook_harness.core.result import Result, Status, Table
-from notebook_harness.cuda import poison, session
+from notebook_harness.core.result import Listing, Result, Status, Table
+from notebook_harness.cuda import coverage, poison, session
 from notebook_harness.numerics import patterns
 from notebook_harness.numerics.floats import identical
 from notebook_harness.numerics.tolerance import Arrays
+
+_LINES_NAMED, _PRINTED_SHOWN = 8, 500
 
 
 def check_gpu(trial: Trial) -> Result:
@@ -36,6 +38,7 @@ def check_gpu(trial: Trial) -> Result:
     ran = [launch for launch in trial.launches if launch.ran]
     if not ran and not evidence.findings:
         evidence.add(None, "no launch got as far as running, and the layer hid the error", status=Status.INCOMPLETE)
+    _show_coverage(evidence)
     on_gpu = any(launch.device == "cuda" for launch in ran)
     evidence.unverified += ["never ran on a GPU"] * (not on_gpu)
     devices = "the GPU and the emulator, which agree" if on_gpu else "the emulator"
@@ -63,14 +66,20 @@ def _examine(sample: Sample, evidence: Evidence) -> None:
         on_gpu, first = first, _run(sample, device="emulator")
         _agree(sample, on_gpu, first, evidence, False, "the emulator gives", "on the GPU, {subject} is {pattern}")
     for order in session.ORDERS[1:]:
-        other = _run(sample, device="emulator", order=order)
+        # The other pattern shows reads of unwritten integers, which are too narrow for a launch to spot.
+        other = _run(sample, device="emulator", order=order, poison=int(order == session.ORDERS[-1]))
         headline = "{subject} depends on the order in which threads run: look for a missing barrier or atomic"
-        if not all(identical(other[name], first[name]) for name in first) and not atomics:
-            again = _run(sample, device="emulator")
-            if not all(identical(again[name], first[name]) for name in first):
+        if not atomics and not _same(other, first):
+            if _same(_run(sample, device="emulator", order=order), first):
+                headline = "{subject} depends on unwritten memory: it changes with what nh.empty fills arrays with"
+            elif not _same(_run(sample, device="emulator"), first):
                 headline = "{subject} changes from one call to the next, even with threads in the same order"
         if not _agree(sample, other, first, evidence, not atomics, f"with threads {order}; in forward order", headline):
             return
+
+
+def _same(results: Arrays, others: Arrays) -> bool:
+    return all(identical(results[name], others[name]) for name in others)
 
 
 def _agree(
@@ -110,6 +119,10 @@ def _read_the_log(samples: dict[str, Sample], evidence: Evidence) -> None:
         if launch.unchecked and (launch.case, launch.unchecked) not in seen:
             seen.add((launch.case, launch.unchecked))
             evidence.add(sample, launch.unchecked, status=Status.INCOMPLETE)
+    warnings = {(warning.headline, warning.places): warning for launch in launches for warning in launch.warnings}
+    evidence.notes += [f"Warning: {warning}" for warning in warnings.values()]
+    if talker := next((launch for launch in launches if launch.printed), None):
+        evidence.notes.append(f"{talker.kernel} printed: {talker.printed[:_PRINTED_SHOWN].rstrip()}")
     rows = []
     for (kernel, device), count in Counter((launch.kernel, launch.device) for launch in launches).items():
         mine = [launch for launch in launches if (launch.kernel, launch.device) == (kernel, device)]
@@ -119,3 +132,12 @@ def _read_the_log(samples: dict[str, Sample], evidence: Evidence) -> None:
     evidence.tables.append(
         Table("Kernels", ("kernel", "device", "launches", "with a fault", "largest launch"), tuple(rows))
     )
+
+
+def _show_coverage(evidence: Evidence) -> None:
+    for file in coverage.by_file(launch.coverage for launch in evidence.trial.launches if launch.coverage):
+        title = f"{file.name}: {file.lines - len(file.missed)} of {counted(file.lines, 'line')} executed"
+        evidence.listings.append(Listing(title + "; the rest are marked" * bool(file.missed), file.text, file.missed))
+        if file.missed:
+            named = ", ".join(map(str, file.missed[:_LINES_NAMED])) + ", …" * (len(file.missed) > _LINES_NAMED)
+            evidence.unverified.append(f"{file.name}: no case executed line{'s' * (len(file.missed) > 1)} {named}")

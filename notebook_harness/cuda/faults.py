@@ -12,9 +12,15 @@ class Fault:
     details: tuple[str, ...] = ()
     #: The `file:line` places involved, which tell one fault from another.
     places: tuple[str, ...] = ()
+    #: Right kernels do this too, so it raises nothing.
+    is_warning: bool = False
 
     def __str__(self) -> str:
         return "\n  ".join((self.headline, *self.details))
+
+
+class KernelWarning(UserWarning):
+    """A launch did something doubtful that right kernels do too."""
 
 
 class KernelError(RuntimeError):

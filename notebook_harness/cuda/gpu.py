@@ -4,6 +4,7 @@ import functools
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,35 @@ def name() -> str:
     return str(driver.Device(0).name())
 
 
+def driver_version() -> int:
+    import pycuda.driver as driver
+
+    return int(driver.get_driver_version())
+
+
+@dataclass(frozen=True)
+class Limits:
+    #: Bytes, and float32 operations, per second.
+    bandwidth: float
+    flops: float
+
+
+def _attribute(name: str) -> int:
+    import pycuda.driver as driver
+
+    return int(driver.Device(0).get_attribute(getattr(driver.device_attribute, name)))
+
+
+def limits() -> Limits:
+    """The peaks that the GPU's clocks and widths allow. The driver gives clocks in kHz."""
+    import pycuda.driver as driver
+
+    lanes = 64 if driver.Device(0).compute_capability() == (8, 0) else 128
+    transfers = 2 * 1000 * _attribute("MEMORY_CLOCK_RATE")
+    multiply_adds = lanes * _attribute("MULTIPROCESSOR_COUNT") * 1000 * _attribute("CLOCK_RATE")
+    return Limits(transfers * _attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8, 2.0 * multiply_adds)
+
+
 @functools.cache
 def _primary_context() -> Any:
     import pycuda.driver as driver
@@ -60,18 +90,18 @@ def _active() -> Iterator[Any]:
         driver.Context.pop()
 
 
-def run(launch: Launch) -> float:
+def run(launch: Launch, cold_cache: bool = False) -> float:
     """Runs the launch and gives the kernel's time in seconds, without the copies."""
     with _active() as driver:
         try:
-            return _run(driver, launch)
+            return _run(driver, launch, cold_cache)
         except driver.Error as error:
             advice = "after an illegal access, this process can't use the GPU again"
             fault = Fault("driver", f"the GPU failed to run {launch.kernel.name}: {error}", (advice,))
             raise KernelError([fault]) from error
 
 
-def _run(driver: Any, launch: Launch) -> float:
+def _run(driver: Any, launch: Launch, cold_cache: bool) -> float:
     if launch.kernel not in _modules:
         _modules[launch.kernel] = driver.module_from_buffer(launch.kernel.ptx.encode())
     function = _modules[launch.kernel].get_function(launch.kernel.entry)
@@ -84,6 +114,17 @@ def _run(driver: Any, launch: Launch) -> float:
             allocations.append(driver.mem_alloc(image.nbytes))
             stack.callback(allocations[-1].free)
             driver.memcpy_htod(allocations[-1], image)
+        variables = [
+            (_modules[launch.kernel].get_global(name)[0], content)
+            for name, content in launch.kernel.variables.in_use.items()
+        ]
+        for address, content in variables:
+            driver.memcpy_htod(address, content)
+        if cold_cache:
+            size = 2 * _attribute("L2_CACHE_SIZE")
+            filler = driver.mem_alloc(size)
+            stack.callback(filler.free)
+            driver.memset_d8(filler, 0, size)
         # One block of bytes, by value: PyCUDA would neither align structs nor pack a float16.
         packed = np.frombuffer(launch.arguments.pack([int(a) + _GUARD_BYTES for a in allocations]), np.uint8)
         start, end = driver.Event(), driver.Event()
@@ -93,6 +134,8 @@ def _run(driver: Any, launch: Launch) -> float:
         end.synchronize()
         for image, allocation in zip(images, allocations, strict=True):
             driver.memcpy_dtoh(image, allocation)
+        for address, content in variables:
+            driver.memcpy_dtoh(content, address)
     _copy_back(launch, images)
     return float(end.time_since(start)) / 1000
 

@@ -4,13 +4,18 @@ import functools
 import inspect
 import operator
 import os
+import sys
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+from numpy.typing import DTypeLike
+
 from notebook_harness.cuda import arguments, gpu, session
-from notebook_harness.cuda.faults import KernelError
+from notebook_harness.cuda.faults import KernelError, KernelWarning
 from notebook_harness.cuda.launch import Launch, dim3
 from notebook_harness.cuda.source import Compiled, Source
 from notebook_harness.errors import IncompleteError, UsageError
@@ -60,6 +65,13 @@ class Kernel:
             slot[:] = [self.source.compile()]
         return slot[0]
 
+    def variable(self, name: str, dtype: DTypeLike = np.float32) -> np.ndarray:
+        """A `__constant__` or `__device__` variable, as a flat array to read and assign to.
+
+        Kernels of one file and the same options share it, until the file is edited.
+        """
+        return self.compile().variables.view(name, dtype)
+
     def __call__(self, *args: object, block: Any, grid: Any = 1, shared: int = 0) -> None:
         """Launches the kernel and waits for it. Arrays and tensors are updated in place."""
         now = session.current()
@@ -81,6 +93,16 @@ class Kernel:
         except IncompleteError as error:
             record.unchecked = str(error)
             raise
+        finally:
+            if now.log is None:  # a validation prints nothing, and reports these itself
+                _tell(record)
+
+
+def _tell(record: session.LaunchRecord) -> None:
+    if record.device != "cuda" or not record.ran:  # a GPU prints for itself
+        sys.stdout.write(record.printed)
+    for warning in record.warnings:
+        warnings.warn(str(warning), KernelWarning, stacklevel=3)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -92,21 +114,26 @@ def _compiled(source: Source) -> list[Compiled]:
 def _on_emulator(launch: Launch, record: session.LaunchRecord) -> None:
     from notebook_harness.cuda.emulator import device  # loads LLVM
 
-    loaded, now = device.load(launch.kernel), session.current()
-    record.float_atomics = loaded.program.float_atomics
-    loaded.run(launch, now.order, now.seed)
+    device.run(launch, session.current(), record)
 
 
 def _on_gpu(launch: Launch, record: session.LaunchRecord) -> None:
-    """An illegal access kills the GPU's context for the whole process, so rehearse on copies first."""
+    timing = session.current().timing
+    if not timing:
+        _rehearse(launch, record)
+    record.gpu_seconds = gpu.run(launch, cold_cache=timing)
+
+
+def _rehearse(launch: Launch, record: session.LaunchRecord) -> None:
+    """An illegal access kills the GPU's context for the whole process, so the emulator goes first, on copies."""
     buffers = launch.arguments.buffers
     copies = [buffer.bytes().copy() for buffer in buffers]
     spares = [replace(buffer, host=copy.ctypes.data) for buffer, copy in zip(buffers, copies, strict=True)]
     try:
-        _on_emulator(replace(launch, arguments=replace(launch.arguments, buffers=spares)), record)
+        with launch.kernel.variables.restored():
+            _on_emulator(replace(launch, arguments=replace(launch.arguments, buffers=spares)), record)
     except IncompleteError as error:
         record.unchecked = str(error)
-    record.gpu_seconds = gpu.run(launch)
 
 
 def _find(path: Path) -> Path:

@@ -16,6 +16,17 @@ def _pattern(dtype: np.dtype, which: int) -> np.ndarray:
     return np.frombuffer((_PATTERNS[which] * dtype.itemsize)[: dtype.itemsize], np.uint8)
 
 
+def word(which: int) -> int:
+    """Eight bytes of the pattern."""
+    return int.from_bytes(_PATTERNS[which] * 4, "little")
+
+
+def telling_width(dtype: str, itemsize: int) -> int:
+    """How many bytes of the pattern show that an element is unwritten. 0 for integers that hold it too often by chance."""
+    narrow_integer = itemsize < 4 and "int" in dtype
+    return itemsize if itemsize in (1, 2, 4, 8) and not narrow_integer and "float8" not in dtype else 0
+
+
 def empty(shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> np.ndarray:
     """An array whose elements count as unwritten, until a kernel or the host writes them."""
     array = np.empty(shape, dtype_of(dtype))

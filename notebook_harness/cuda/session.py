@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from notebook_harness.cuda import gpu
+from notebook_harness.cuda.counters import Counters
+from notebook_harness.cuda.coverage import Coverage
 from notebook_harness.cuda.faults import Fault
 from notebook_harness.cuda.launch import Dim3
 from notebook_harness.errors import UsageError, unknown
@@ -26,6 +28,10 @@ class LaunchRecord:
     block: Dim3
     ran: bool = False
     faults: tuple[Fault, ...] = ()
+    warnings: tuple[Fault, ...] = ()
+    printed: str = ""
+    counters: Counters | None = None
+    coverage: Coverage | None = field(default=None, repr=False)
     #: Why the emulator could not check this launch.
     unchecked: str = ""
     float_atomics: bool = False
@@ -41,6 +47,10 @@ class Session:
     seed: int = 0
     #: Which of the two patterns `nh.empty` fills with.
     poison: int = 0
+    #: Fill each record's `counters`. This compiles the kernel again, and runs it several times slower.
+    counters: bool = False
+    #: On a GPU, skip the rehearsal and evict the L2 cache. Only for a launch that has been checked before.
+    timing: bool = False
     case: str = ""
     log: list[LaunchRecord] | None = field(default=None, repr=False)
 

@@ -47,6 +47,12 @@ def decode(mangled: str, names: list[str]) -> tuple[Parameter, ...]:
     return tuple(parameters)
 
 
+def short_name(symbol: str) -> str:
+    """A variable's own name: the last of the length-prefixed words in a mangled one."""
+    words = re.finditer(r"(?=(\d+)([A-Za-z_]\w*?)(?:_\d+|E)?$)", symbol if symbol.startswith("_Z") else "")
+    return [symbol, *(word[2] for word in words if int(word[1]) == len(word[2]))][-1]
+
+
 def declared_kernels(source: str) -> dict[str, list[str]]:
     """Each `__global__` function's parameter names. For messages only: macros can hide a kernel."""
     kernels = {}

@@ -3,10 +3,12 @@
 import json
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from notebook_harness.cuda import cache, nvrtc, signature
 from notebook_harness.cuda.signature import Parameter
+from notebook_harness.cuda.variables import Variables, shared_by
 from notebook_harness.errors import unknown
 
 TEXT_NAME = "<source>"
@@ -36,15 +38,23 @@ class Compiled:
     texts: dict[str, str] = field(repr=False)
     stamps: dict[Path, tuple[int, int] | None] = field(repr=False)
 
+    options: tuple[str, ...] = ()
+
+    @cached_property
+    def variables(self) -> Variables:
+        return Variables(self.ptx, shared_by(cache.key(self.texts, self.options)))
+
     @property
     def is_stale(self) -> bool:
         return any(stamp(path) != seen for path, seen in self.stamps.items())
 
+    def text_of(self, file: str) -> str:
+        """`file` is as the PTX names it. The toolkit's headers give an empty text."""
+        return self.texts.get(TEXT_NAME if Path(file).name == TEXT_NAME else str(Path(file).resolve()), "")
+
     def quote(self, file: str, line: int) -> tuple[str, str]:
         """`file:line` as the user would write it, and that line's text."""
-        name = Path(file).name
-        text = self.texts.get(name if name == TEXT_NAME else str(Path(file).resolve()), "")
-        lines = text.split("\n")
+        name, lines = Path(file).name, self.text_of(file).split("\n")
         return f"{name}:{line}", lines[line - 1].strip() if 0 < line <= len(lines) else ""
 
 
@@ -58,11 +68,17 @@ class Source:
     folders: tuple[Path, ...]
     options: tuple[str, ...]
 
-    def compile(self) -> Compiled:
+    def read(self) -> tuple[dict[str, str], dict[Path, tuple[int, int] | None]]:
+        """The texts of the source, which comes first, and of its local headers; and their files' stamps."""
         stamps = {self.path: stamp(self.path)} if self.path else {}
-        filename = str(self.path or TEXT_NAME)
-        texts = {filename: read_source(self.path) if self.path else self.text}
-        self._read_headers(texts[filename], self.folders, texts, stamps)
+        text = read_source(self.path) if self.path else self.text
+        texts = {str(self.path or TEXT_NAME): text}
+        self._read_headers(text, self.folders, texts, stamps)
+        return texts, stamps
+
+    def compile(self) -> Compiled:
+        texts, stamps = self.read()
+        filename = next(iter(texts))
         declared = signature.declared_kernels("\n".join(texts.values()))
         trailer = signature.HEADER.read_text(encoding="utf-8")
         options = [*self.options, *(f"-I{folder}" for folder in self.folders)]
@@ -79,7 +95,7 @@ class Source:
         entry = cache.key("ptx", self.name, texts, options, trailer, nvrtc.fingerprint())
         ptx, (mangled, described) = json.loads(cache.remember(entry, build))
         parameters = signature.decode(described, declared.get(plain_name, []))
-        return Compiled(self.name, mangled, parameters, ptx, texts, stamps)
+        return Compiled(self.name, mangled, parameters, ptx, texts, stamps, self.options)
 
     def _read_headers(self, text: str, folders: tuple[Path, ...], texts: dict[str, str], stamps: dict) -> None:
         for included in _INCLUDE.findall(text):

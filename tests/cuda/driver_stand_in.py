@@ -9,11 +9,12 @@ from types import SimpleNamespace
 import numpy as np
 
 from notebook_harness.cuda.arguments import Arguments, Buffer, Pointer
-from notebook_harness.cuda.emulator.device import Loaded
+from notebook_harness.cuda.emulator import device
 from notebook_harness.cuda.emulator.parser import parse
 from notebook_harness.cuda.emulator.ptx import pack
 from notebook_harness.cuda.faults import KernelError
 from notebook_harness.cuda.launch import Launch
+from notebook_harness.cuda.session import LaunchRecord, Session
 from notebook_harness.cuda.source import Compiled
 
 
@@ -24,8 +25,16 @@ class Error(Exception):
 class Driver:
     Error = Error
     function_attribute = SimpleNamespace(MAX_DYNAMIC_SHARED_SIZE_BYTES=8)
+    device_attribute = SimpleNamespace(
+        MEMORY_CLOCK_RATE=2_619_000,
+        GLOBAL_MEMORY_BUS_WIDTH=5120,
+        MULTIPROCESSOR_COUNT=132,
+        CLOCK_RATE=1_980_000,
+        L2_CACHE_SIZE=4096,
+    )
 
     def __init__(self):
+        self.variables = {}
         self.memory, self.events = {}, []
         self.pushed = self.launches = self.allocated = 0
         self.dead = False
@@ -48,8 +57,19 @@ class Driver:
     def Device(self, _):
         context = SimpleNamespace(push=lambda: self._push(1))
         return SimpleNamespace(
-            name=lambda: "stand-in", compute_capability=lambda: (9, 0), retain_primary_context=lambda: context
+            get_attribute=int,
+            name=lambda: "stand-in",
+            compute_capability=lambda: (9, 0),
+            retain_primary_context=lambda: context,
         )
+
+    def get_driver_version(self):
+        return 13000
+
+    def memset_d8(self, address, value, size):
+        self.usable()
+        self.events.append("memset")
+        self.memory[address][:size] = value
 
     def Event(self):
         return SimpleNamespace(
@@ -68,17 +88,23 @@ class Driver:
     def memcpy_htod(self, address, array):
         self.usable()
         self.events.append("copy")
-        self.memory[address][:] = array
+        (self.memory | self.variables)[address][:] = array
 
     def memcpy_dtoh(self, array, address):
         self.usable()
         self.events.append("copy")
-        array[:] = self.memory[address]
+        array[:] = (self.memory | self.variables)[address]
 
     def module_from_buffer(self, content):
         self.usable()
         assert re.search(rb"\.version (9\.0|8\.\d)", content), "a 13.0 driver rejects later PTX"
-        return SimpleNamespace(get_function=lambda entry: _Function(self, content.decode(), entry))
+        text = content.decode()
+
+        def get_global(name):
+            self.variables[name] = Compiled("", "", (), text, {"on the GPU": text}, {}).variables.view(name, np.uint8)
+            return name, self.variables[name].size
+
+        return SimpleNamespace(get_function=lambda entry: _Function(self, text, entry), get_global=get_global)
 
 
 class _Allocation(int):
@@ -107,12 +133,12 @@ class _Function:
         pointers = [
             p for variable, start in offsets.items() if variable.size == 8 for p in self._pointer(packed, start)
         ]
-        compiled = Compiled(self.entry, self.entry, (), self.text, {}, {})
+        compiled = Compiled(self.entry, self.entry, (), self.text, {"on the GPU": self.text}, {})
         launch = Launch(compiled, grid, block, shared, Arguments(packed, buffers, pointers))
         driver.events.append("launch")
         driver.launches += 1
         try:
-            Loaded(self.text, self.entry).run(launch, "forward", 0)
+            device.run(launch, Session(), LaunchRecord(self.entry, "emulator", "", grid, block))
         except KernelError:
             driver.dead = True  # it shows at the next synchronise
         driver.tamper()

@@ -1,134 +1,187 @@
 """Loads a compiled kernel, and runs launches of it in place on host memory."""
 
 import ctypes
-import json
+import functools
 import math
 import weakref
-from dataclasses import asdict
+from typing import Any
 
 import numpy as np
 
-from notebook_harness.cuda import cache, nvrtc
+from notebook_harness.cuda import cache, nvrtc, poison
 from notebook_harness.cuda.arguments import Buffer
-from notebook_harness.cuda.emulator import jit, state
-from notebook_harness.cuda.emulator.diagnosis import describe_faults
-from notebook_harness.cuda.emulator.lowering import KernelLowering
-from notebook_harness.cuda.emulator.parser import parse
-from notebook_harness.cuda.emulator.program import Program, Site, Static
-from notebook_harness.cuda.emulator.ptx import UnsupportedError, aligned
+from notebook_harness.cuda.coverage import Coverage
+from notebook_harness.cuda.emulator import jit, printing, state
+from notebook_harness.cuda.emulator.counting import read_meters
+from notebook_harness.cuda.emulator.diagnosis import Diagnosis
+from notebook_harness.cuda.emulator.program import Program
 from notebook_harness.cuda.emulator.state import C
 from notebook_harness.cuda.faults import KernelError
 from notebook_harness.cuda.launch import Launch
+from notebook_harness.cuda.session import LaunchRecord, Session
+from notebook_harness.cuda.signature import short_name
 from notebook_harness.cuda.source import Compiled
+from notebook_harness.cuda.variables import initial_bytes
+from notebook_harness.errors import IncompleteError
 
-#: A block counts as endless after this many backward branches, plus so many per byte of its arguments.
-_BRANCHES_PER_BLOCK, _BRANCHES_PER_BYTE = 2**27, 64
+#: A block is endless once it takes this many loop steps, and so many more per byte of its arguments, with no thread ending.
+_STEPS, _STEPS_PER_BYTE = 2**27, 64
+#: Once a validation has met an endless loop, that kernel's later launches get this much less.
+_IMPATIENCE = 128
+_MAX_BLOCKS, _MAX_THREADS = 2**24, 2**30
 _MAX_BUFFERS = (C.ALLOCATIONS - C.FIRST_FAR_ALLOCATION) // 2
-_UNWRITTEN = 0xFF
+#: Of an A100, which bound how many blocks can wait for each other.
+_MULTIPROCESSORS, _RESIDENT_BLOCKS, _RESIDENT_THREADS = 108, 32, 2048
+_SPACES = {"global": C.GLOBAL_SPACE, "shared": C.SHARED_SPACE, "const": C.CONST_SPACE}
 
-_loaded: weakref.WeakKeyDictionary[Compiled, "Loaded"] = weakref.WeakKeyDictionary()
-
-
-def load(kernel: Compiled) -> "Loaded":
-    if kernel not in _loaded:
-        _loaded[kernel] = Loaded(kernel.ptx, kernel.entry)
-    return _loaded[kernel]
+_loaded: weakref.WeakKeyDictionary[Compiled, dict[bool, "_Loaded"]] = weakref.WeakKeyDictionary()
 
 
-def _build(text: str, entry: str) -> bytes:
-    ir, program = KernelLowering(parse(text), entry, nvrtc.is_user_file).lower()
-    return json.dumps(asdict(program)).encode() + b"\n" + jit.machine_code(ir)
+def run(launch: Launch, session: Session, record: LaunchRecord) -> None:
+    """Fills in the record, and raises `KernelError` for any fault."""
+    modes = _loaded.setdefault(launch.kernel, {})
+    if session.counters not in modes:
+        modes[session.counters] = _Loaded(launch.kernel, session.counters)
+    modes[session.counters].run(launch, session, record)
 
 
-class Loaded:
-    """Machine code, with the `__device__` and `__constant__` variables that outlive a launch."""
+def _build(kernel: Compiled, metered: bool) -> bytes:
+    # A cached kernel needs neither of these, and they take time to import.
+    from notebook_harness.cuda.emulator.lowering import KernelLowering
+    from notebook_harness.cuda.emulator.parser import parse
 
-    def __init__(self, text: str, entry: str) -> None:
-        _, self._enter = jit.runtime()
-        built = cache.remember(cache.key("emulator", text, entry, jit.fingerprint()), lambda: _build(text, entry))
-        header, _, code = built.partition(b"\n")
-        fields = json.loads(header)
-        fields["sites"] = tuple(Site(**site) for site in fields["sites"])
-        fields["statics"] = tuple(Static(**static) for static in fields["statics"])
-        self.program = Program(**fields)
+    try:
+        ir, program = KernelLowering(parse(kernel.ptx), kernel.entry, nvrtc.is_user_file, metered).lower()
+        return program.to_json().encode() + b"\n" + jit.machine_code(ir)
+    except IncompleteError as error:  # kept too, or every case of a validation would find it out again
+        return b"\n" + str(error).encode()
+
+
+class _Loaded:
+    """Machine code, and all of a launch's state that is the same every time."""
+
+    def __init__(self, kernel: Compiled, metered: bool) -> None:
+        self._runtime, self._metered = jit.runtime(), metered
+        entry = cache.key("emulator", kernel.ptx, kernel.entry, metered, jit.fingerprint())
+        header, _, code = cache.remember(entry, lambda: _build(kernel, metered)).partition(b"\n")
+        if not header:
+            raise IncompleteError(code.decode())
+        self._program = program = Program.from_json(header)
         self._library = jit.Library(code)
-        self._address = self._library.address(entry)
-        self._shared = [static for static in self.program.statics if static.space == "shared"]
-        self._variables = {
-            static: np.frombuffer(bytearray.fromhex(static.initial_hex).ljust(static.size, b"\0"), np.uint8)
-            for static in self.program.statics
-            if static.space != "shared"
-        }
-
-    def run(self, launch: Launch, order: str, seed: int) -> None:
-        launch.check_limits(sum(static.size for static in self._shared), self.program.max_threads)
-        if len(launch.arguments.buffers) > _MAX_BUFFERS:
-            raise UnsupportedError(f"the emulator takes at most {_MAX_BUFFERS} arrays in one launch")
-        threads = math.prod(launch.block)
-        addresses = [state.base_address(C.FIRST_FAR_ALLOCATION + i) for i in range(len(launch.arguments.buffers))]
-        shared_bytes = sum(aligned(size, 16) for size in (launch.shared, *(s.size for s in self._shared)))
-        memory = {
-            "parameters": np.frombuffer(launch.arguments.pack(addresses), np.uint8),
-            "shared": np.empty(shared_bytes, np.uint8),
-            "frames": np.empty(threads * self.program.frame_bytes, np.uint8),
-            "locals": np.full(threads * self.program.local_bytes, _UNWRITTEN, np.uint8),
-            "threads": np.zeros(threads * ctypes.sizeof(state.Thread), np.uint8),
-            "order": _thread_order(threads, order, seed),
-        }
-        first_block, block_stride = _block_order(math.prod(launch.grid), order, seed)
-        budget = _BRANCHES_PER_BLOCK + _BRANCHES_PER_BYTE * sum(buffer.size for buffer in launch.arguments.buffers)
-        shared = state.Launch(
-            **{name: array.ctypes.data for name, array in memory.items()},
-            kernel=self._address,
-            shared_bytes=shared_bytes,
-            frame_bytes=self.program.frame_bytes,
-            local_bytes=self.program.local_bytes,
-            first_block=first_block,
-            block_stride=block_stride,
-            polls_per_block=budget // C.FUEL_PER_POLL,
-            nctaid=launch.grid,
-            ntid=launch.block,
-            thread_count=threads,
-            dynamic_bytes=launch.shared,
+        self._accesses = np.array([site[-4:] for site in program.sites], np.uint32)
+        self._static_shared = sum(static.size for static in program.statics if static.space == "shared")
+        self._endless_in: object = None
+        self._template = state.Launch(
+            kernel=self._library.address(kernel.entry),
+            accesses=self._accesses.ctypes.data,
+            frame_bytes=program.frame_bytes,
+            local_bytes=program.local_bytes,
+            global_shift=program.global_shift,
+            shared_shift=program.shared_shift,
         )
-        regions = self._regions(launch, memory["parameters"], memory["shared"])
-        for number, region in regions.items():
-            entry = (state.base_address(number), region.size, region.size * region.writable, region.host)
-            shared.allocations[number] = entry
-        self._enter(ctypes.addressof(shared))
-        if shared.fault_count:
-            raise KernelError(describe_faults(shared.faults[: shared.fault_count], launch, self.program, regions))
+        self._regions = {C.LOCAL_ALLOCATION: Buffer("local memory", 0, 0)}
+        _enter(self._template, C.LOCAL_ALLOCATION, self._regions[C.LOCAL_ALLOCATION], C.LOCAL_SPACE)
+        self._contents = []
+        for static in program.statics:
+            name, host, initial = short_name(static.name), static.offset, bytes.fromhex(static.initial_hex)
+            if static.space != "shared":
+                make = initial_bytes if static.relocated else functools.partial(kernel.variables.content, static.name)
+                self._contents.append(make(initial, static.size))
+                host = self._contents[-1].ctypes.data
+            name = name if static.space == "global" else f"{static.space.replace('const', 'constant')} {name}"
+            region = self._regions[static.allocation] = Buffer(name, host, static.size, static.space != "const")
+            _enter(self._template, static.allocation, region, _SPACES[static.space], static.space == "global")
 
-    def _regions(self, launch: Launch, parameters: np.ndarray, shared: np.ndarray) -> dict[int, Buffer]:
-        """Everything that the kernel may address, by allocation number."""
+    def run(self, launch: Launch, session: Session, record: LaunchRecord) -> None:
+        program, buffers = self._program, launch.arguments.buffers
+        launch.check_limits(self._static_shared, program.max_threads)
+        record.float_atomics = program.float_atomics
+        shared = state.Launch.from_buffer_copy(self._template)
+        order = self._schedule(shared, launch, session)
+        addresses = [state.base_address(C.FIRST_FAR_ALLOCATION + i) for i in range(len(buffers))]
+        packed = launch.arguments.pack(addresses)
+        parameters, executed = ctypes.create_string_buffer(packed), ctypes.create_string_buffer(len(program.runs))
+        meters = (state.Meter * (len(program.meters)))() if self._metered else None
+        shared.order, shared.parameters = order, ctypes.addressof(parameters)
+        shared.executed, shared.meters = ctypes.addressof(executed), ctypes.addressof(meters or executed)
+        shared.poison = poison.word(session.poison)
+        regions = self._regions | self._enter_arguments(shared, launch, len(packed))
+        try:
+            self._runtime.launch(ctypes.addressof(shared))
+            if shared.print_count:
+                record.printed = printing.render(shared, regions)
+        finally:
+            self._runtime.release(ctypes.addressof(shared))
+        record.coverage = Coverage(launch.kernel, program.runs, executed.raw)
+        if meters is not None:
+            record.counters = read_meters(meters, program.meters, launch.kernel)
+        if shared.fault_count:
+            faults = Diagnosis(shared, launch, program, regions).faults()
+            record.warnings = tuple(fault for fault in faults if fault.is_warning)
+            if any(fault.kind == "endless loop" for fault in faults):
+                self._endless_in = session.log
+            if errors := [fault for fault in faults if not fault.is_warning]:
+                raise KernelError(errors)
+
+    def _schedule(self, shared: Any, launch: Launch, session: Session) -> int:
+        """Sets the launch's shape, order and budget. Gives the address of the thread order."""
+        threads, blocks, buffers = math.prod(launch.block), math.prod(launch.grid), launch.arguments.buffers
+        if blocks > _MAX_BLOCKS or blocks * threads > _MAX_THREADS or len(buffers) > _MAX_BUFFERS:
+            raise IncompleteError(
+                f"this launch of {launch.kernel.name} has {blocks:,} blocks of {threads} threads and {len(buffers)} "
+                f"arrays. The emulator takes {_MAX_BLOCKS:,} blocks, {_MAX_THREADS:,} threads and {_MAX_BUFFERS} "
+                "arrays at most: check the kernel on a smaller problem."
+            )
+        shared.nctaid, shared.ntid, shared.thread_count, shared.blocks = launch.grid, launch.block, threads, blocks
+        shared.block_shift = 63 - blocks.bit_length()
+        shared.max_resident = _MULTIPROCESSORS * min(_RESIDENT_BLOCKS, _RESIDENT_THREADS // threads)
+        seed = session.seed if session.order == "shuffled" else 0
+        shared.first_block, shared.block_stride = _block_order(blocks, session.order, seed)
+        steps = _STEPS + _STEPS_PER_BYTE * sum(buffer.size for buffer in buffers)
+        impatient = session.log is not None and session.log is self._endless_in
+        shared.poll_budget = steps // C.FUEL_PER_POLL // (_IMPATIENCE if impatient else 1)
+        return _thread_order(threads, session.order, seed)[1]
+
+    def _enter_arguments(self, shared: Any, launch: Launch, parameter_bytes: int) -> dict[int, Buffer]:
+        program, arguments = self._program, launch.arguments
+        shared.dynamic_bytes = launch.shared
+        shared.shared_bytes = program.dynamic_offset + launch.shared + -launch.shared % 16
         regions = {
-            C.LOCAL_ALLOCATION: Buffer("local memory", 0, 0, True, 1),
-            C.PARAMETER_ALLOCATION: Buffer("the parameters", parameters.ctypes.data, parameters.size, False, 1),
-            C.DYNAMIC_ALLOCATION: Buffer("dynamic shared memory", shared.ctypes.data, launch.shared, True, 1),
-            **dict(enumerate(launch.arguments.buffers, C.FIRST_FAR_ALLOCATION)),
+            C.PARAMETER_ALLOCATION: Buffer("the parameters", shared.parameters, parameter_bytes, False),
+            C.DYNAMIC_ALLOCATION: Buffer("dynamic shared memory", program.dynamic_offset, launch.shared),
         }
-        host = shared.ctypes.data + aligned(launch.shared, 16)
-        for static in self._shared:
-            regions[static.allocation] = Buffer(f"shared {static.short_name}", host, static.size, True, 1)
-            host += aligned(static.size, 16)
-        for static, array in self._variables.items():
-            writable = static.space == "global"
-            regions[static.allocation] = Buffer(static.short_name, array.ctypes.data, static.size, writable, 1)
+        _enter(shared, C.PARAMETER_ALLOCATION, regions[C.PARAMETER_ALLOCATION], C.CONST_SPACE)
+        _enter(shared, C.DYNAMIC_ALLOCATION, regions[C.DYNAMIC_ALLOCATION], C.SHARED_SPACE)
+        written = {pointer.buffer for pointer in arguments.pointers if pointer.position in program.written}
+        for i, buffer in enumerate(arguments.buffers):
+            expects_writes = i in written or (program.writes_elsewhere and not buffer.const)
+            width = poison.telling_width(buffer.dtype, buffer.itemsize)
+            regions[C.FIRST_FAR_ALLOCATION + i] = buffer
+            _enter(shared, C.FIRST_FAR_ALLOCATION + i, buffer, C.GLOBAL_SPACE, expects_writes, width)
         return regions
 
 
-def _thread_order(count: int, order: str, seed: int) -> np.ndarray:
+def _enter(shared: Any, number: int, region: Buffer, space: int, expects_writes: bool = False, width: int = 0) -> None:
+    place = (state.base_address(number), region.size, region.host)
+    shared.allocations[number] = (*place, None, None, 0, space, region.writable, expects_writes, width)
+
+
+@functools.lru_cache(maxsize=256)
+def _thread_order(count: int, order: str, seed: int) -> tuple[np.ndarray, int]:
+    """The order, and its address."""
     threads = np.arange(count, dtype=np.uint32)
     if order == "shuffled":
         rng = np.random.default_rng(seed)
         warp_rank = rng.permutation(-(-count // C.WARP_SIZE))[threads // C.WARP_SIZE]
-        return threads[np.lexsort((rng.permutation(count), warp_rank))]
-    return threads[::-1].copy() if order == "reversed" else threads
+        threads = threads[np.lexsort((rng.permutation(count), warp_rank))]
+    elif order == "reversed":
+        threads = threads[::-1].copy()
+    return threads, threads.ctypes.data
 
 
 def _block_order(count: int, order: str, seed: int) -> tuple[int, int]:
     """The first block, and the step to the next."""
-    if order != "shuffled":
+    if order != "shuffled" or count == 1:
         return (count - 1, count - 1) if order == "reversed" else (0, 1)
     rng = np.random.default_rng(seed)
     stride = int(rng.integers(1, count + 1))

@@ -1,6 +1,6 @@
-"""The scheduler's fault records, in words."""
+"""The runtime's fault records, in words."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,67 +10,131 @@ from notebook_harness.cuda.emulator.program import Program, Site
 from notebook_harness.cuda.emulator.state import C, allocation_of, base_address
 from notebook_harness.cuda.faults import Fault
 from notebook_harness.cuda.launch import Dim3, Launch
+from notebook_harness.errors import IncompleteError
 
 #: For each kind: its name, what the thread did, and what the other party did, if there is one.
 _WORDS = {
-    C.DEADLOCK: ("deadlock", "waits for lanes that never come", "they wait here"),
-    C.DIVERGENT_BARRIER: ("divergent barrier", "waits at this barrier", "lanes of the same warp wait at this one"),
+    C.DEADLOCK: ("deadlock", "waits for threads that never come", "waits here"),
+    C.DIVERGENT_BARRIER: ("divergent barrier", "waits at this barrier", "is in the same warp, and waits at this one"),
+    C.SPLIT_BARRIER: ("warps at different barriers", "waits at this barrier", "waits at this one"),
     C.FAILED_ASSERT: ("failed assert", "fails", ""),
     C.TRAP: ("trap", "traps", ""),
     C.ENDLESS_LOOP: ("endless loop", "is still looping", ""),
     C.STACK_OVERFLOW: ("stack overflow", "recurses too deeply", ""),
+    C.WILD_CALL: ("call through a wild pointer", "calls", ""),
+    C.INACTIVE_LANE: ("shuffle from an inactive lane", "gets NaN from lane {}", ""),
+}
+_WRITERS = {
+    C.GLOBAL_SPACE: "it still holds what nh.empty filled it with",
+    C.SHARED_SPACE: "no thread of the block has written it yet",
+    C.LOCAL_SPACE: "the thread has not written it",
 }
 
 
-def describe_faults(
-    records: Sequence[Any], launch: Launch, program: Program, regions: dict[int, Buffer]
-) -> list[Fault]:
-    faults: dict[tuple[str, ...], Fault] = {}
-    for record in records:
-        fault = _describe(record, launch, program, regions)
-        faults.setdefault((fault.headline, *fault.places), fault)  # an unrolled line has many sites
-    return list(faults.values())
+@dataclass(frozen=True)
+class Diagnosis:
+    shared: Any
+    launch: Launch
+    program: Program
+    regions: dict[int, Buffer]
+
+    def faults(self) -> list[Fault]:
+        """An unrolled line has many sites, and a race can be met from either side. Those are merged."""
+        merged: dict[tuple[str, ...], tuple[Fault, int]] = {}
+        for record in self.shared.faults[: self.shared.fault_count]:
+            fault = self._describe(record)
+            first, count = merged.get(key := (fault.headline, *fault.places), (fault, 0))
+            merged[key] = first, count + record.count
+        found = [replace(f, details=(*f.details, *[f"seen {n:,} times"] * (n > 1))) for f, n in merged.values()]
+        # A read that comes too early finds nothing written. The race is the cause, so it speaks for both.
+        raced = {place for fault in found if fault.kind == "race" for place in fault.places}
+        return sorted(found, key=lambda fault: fault.kind == "unwritten read" and fault.places[0] in raced)
+
+    def _describe(self, record: Any) -> Fault:
+        if record.kind == C.OUT_OF_MEMORY:
+            problem = f"the emulator could not get {record.address:,} bytes to check {self.launch.kernel.name} with"
+            raise IncompleteError(f"{problem}: check the kernel on a smaller problem")
+        site, other = self.program.sites[record.site], self.program.sites[record.other_site]
+        notes: list[str] = []
+        if record.kind in _WORDS:
+            kind, action, other_action = _WORDS[record.kind]
+            headline, action = kind, action.format(record.address)
+            other_action *= record.thread != record.other_thread
+        elif record.kind in (C.RACE, C.SAME_VALUE_RACE):
+            kind, headline, notes = self._race(record)
+            action, other_action = _verb(site), _verb(other)
+        else:
+            kind, headline, notes = (self._bad_access if record.kind == C.BAD_ACCESS else self._unwritten)(record, site)
+            action, other_action = _verb(site), ""
+        sides = [self._side(site, record.thread, record.block, action)]
+        if other_action:
+            sides.append(self._side(other, record.other_thread, record.other_block, other_action))
+        details = (*(line for _, line in sides), *notes)
+        places = tuple(sorted(place for place, _ in sides))
+        return Fault(kind, f"{headline} in {self.launch.kernel.name}", details, places, record.kind >= C.FIRST_WARNING)
+
+    def _side(self, site: Site, thread: int, started: int, action: str) -> tuple[str, str]:
+        place, text = self.launch.kernel.quote(site.file, site.line)
+        block = (self.shared.first_block + started * self.shared.block_stride) % self.shared.blocks
+        who = f"thread {_position(thread, self.launch.block)} of block {_position(block, self.launch.grid)}"
+        return place, f"{place}  {who} {action}    {text}" + f"    (called from {site.callers})" * bool(site.callers)
+
+    def _locate(self, address: int) -> tuple[Buffer, int, int]:
+        """The region, its space, and the offset in it."""
+        number = allocation_of(address)
+        return self.regions[number], self.shared.allocations[number].space, address - base_address(number)
+
+    def _race(self, record: Any) -> tuple[str, str, list[str]]:
+        region, space, offset = self._locate(record.address)
+        where = f"{'shared' if space == C.SHARED_SPACE else 'global'} memory"
+        both = f"both touch {_span(region, offset, 1)} of {region.name}"
+        if record.kind == C.SAME_VALUE_RACE:
+            return "same-value race", f"racing writes of the same value to {where}", [both]
+        if record.block != record.other_block:
+            reason = "only a fence followed by an atomic can order two blocks"
+        elif record.thread // C.WARP_SIZE == record.other_thread // C.WARP_SIZE:
+            reason = "no barrier or __syncwarp lies between them"
+        else:
+            reason = "no barrier lies between them"
+        return "race", f"race on {where}", [f"{both}, and {reason}"]
+
+    def _unwritten(self, record: Any, site: Site) -> tuple[str, str, list[str]]:
+        region, space, offset = self._locate(record.address)
+        return (
+            "unwritten read",
+            f"read of unwritten {region.name}",
+            [f"at {_span(region, offset, 1)}: {_WRITERS[space]}"],
+        )
+
+    def _bad_access(self, record: Any, site: Site) -> tuple[str, str, list[str]]:
+        action = {C.READS: "read", C.WRITES: "write"}.get(site.flags & (C.READS | C.WRITES), "update")
+        if allocation_of(record.address) not in self.regions:
+            what = "a null pointer" if allocation_of(record.address) == 0 else "a wild pointer"
+            return "out of bounds", f"out-of-bounds {action} through {what}", [f"the address is {record.address:#x}"]
+        region, space, offset = self._locate(record.address)
+        inside = 0 <= offset <= region.size - site.size
+        if offset % site.size and (space == C.LOCAL_SPACE or inside):
+            explanation = f"a {site.size}-byte access needs an address that is a multiple of {site.size}"
+            return "misaligned", f"misaligned {action} of {region.name}", [f"{explanation}; this is byte {offset}"]
+        if inside:
+            return "read-only", f"write to read-only {region.name}", [f"at {_span(region, offset, site.size)}"]
+        extent = f"but {region.name} has {region.size // region.itemsize}"
+        extent = "outside the thread's arrays" if space == C.LOCAL_SPACE else extent
+        touched = f"it touches {_span(region, offset, site.size)}, {extent}"
+        return "out of bounds", f"out-of-bounds {action} of {region.name}", [touched]
 
 
-def _describe(record: Any, launch: Launch, program: Program, regions: dict[int, Buffer]) -> Fault:
-    site = program.sites[record.site]
-    place, text = launch.kernel.quote(site.file, site.line)
-    who = f"thread {_position(record.thread, launch.block)} of block {_position(record.block, launch.grid)}"
-    if record.kind == C.BAD_ACCESS:
-        kind, what, explanation = _bad_access(site, record.address, regions)
-        details = (f"{place}  {who} {site.action}s    {text}", explanation)
-        return Fault(kind, f"{what} in {launch.kernel.name}", details, (place,))
-    kind, action, other_action = _WORDS[record.kind]
-    lines, places = [f"{place}  {who} {action}    {text}"], [place]
-    if other_action:
-        other = program.sites[record.other_site]
-        place, text = launch.kernel.quote(other.file, other.line)
-        lines.append(f"{place}  {other_action}    {text}")
-        places.append(place)
-    return Fault(kind, f"{kind} in {launch.kernel.name}", tuple(lines), tuple(places))
+def _verb(site: Site) -> str:
+    return "reads" if not site.flags & C.WRITES else "updates" if site.flags & C.READS else "writes"
+
+
+def _span(region: Buffer, offset: int, size: int) -> str:
+    unit = "element" if region.itemsize > 1 else "byte"
+    first, last = offset // region.itemsize, (offset + size - 1) // region.itemsize
+    return f"{unit} {first}" if first == last else f"{unit}s {first} to {last}"
 
 
 def _position(index: int, sizes: Dim3) -> str:
     if sizes[1:] == (1, 1):
         return str(index)
     return str(tuple(int(i) for i in np.unravel_index(index, sizes, order="F")))
-
-
-def _bad_access(site: Site, address: int, regions: dict[int, Buffer]) -> tuple[str, str, str]:
-    """The fault's kind, its headline and a line of figures."""
-    number = allocation_of(address)
-    if number not in regions:
-        what = "a null pointer" if number == 0 else "a wild pointer"
-        return "out of bounds", f"out-of-bounds {site.action} through {what}", f"the address is {address:#x}"
-    region, offset = regions[number], address - base_address(number)
-    local = number == C.LOCAL_ALLOCATION
-    if offset % site.size and (local or 0 <= offset <= region.size - site.size):
-        explanation = f"a {site.size}-byte access needs an address that is a multiple of {site.size}"
-        return ("misaligned", f"misaligned {site.action} of {region.name}", f"{explanation}; this is byte {offset}")
-    if 0 <= offset <= region.size - site.size:
-        return "read-only", f"write to read-only {region.name}", f"at byte {offset}"
-    unit = "element" if region.itemsize > 1 else "byte"
-    first, last = offset // region.itemsize, (offset + site.size - 1) // region.itemsize
-    span = f"{unit} {first}" if first == last else f"{unit}s {first} to {last}"
-    extent = "past the thread's arrays" if local else f"but {region.name} has {region.size // region.itemsize}"
-    return "out of bounds", f"out-of-bounds {site.action} of {region.name}", f"it touches {span}, {extent}"

@@ -10,6 +10,7 @@ from notebook_harness.cuda.emulator import ptx
 from notebook_harness.cuda.emulator.ptx import BITS, Operand, UnsupportedError
 
 _FLOATS = {"f16": "half", "f32": "float", "f64": "double"}
+RARE = ', !prof !{!"branch_weights", i32 1, i32 100000}'
 
 
 def llvm(type_: str) -> str:
@@ -48,15 +49,15 @@ class Emitter(ABC):
         self._count = 0
 
     @abstractmethod
-    def access(self, address: Operand, space: str, size: int, action: str) -> str:
-        """A host pointer to `size` bytes, for a "read", "write" or "update"."""
+    def access(self, address: Operand, action: str, values: tuple[str, ...] = ()) -> str:
+        """A host pointer for the current instruction to "read", "update", or "write" `values` to."""
 
     @abstractmethod
     def address_of(self, variable: ptx.Variable) -> str: ...
 
     @abstractmethod
-    def special(self, name: str) -> str:
-        """The 32-bit value of a special register, such as %tid.x."""
+    def special(self, name: str) -> tuple[str, str]:
+        """The value and type of a special register, such as %tid.x, or of a function's address."""
 
     @abstractmethod
     def call_function(self, name: str, arguments: list[ptx.Variable], results: list[ptx.Variable]) -> None: ...
@@ -64,6 +65,19 @@ class Emitter(ABC):
     @abstractmethod
     def leave(self) -> None:
         """Returns to the caller."""
+
+    def call_indirect(self, target: Operand, arguments: list[ptx.Variable], results: list[ptx.Variable]) -> None:
+        raise UnsupportedError("an indirect call")
+
+    def begin(self, statement: ptx.Instruction | ptx.Name) -> None:
+        """Called before each label or instruction is lowered."""
+        if isinstance(statement, ptx.Name):
+            self.place(statement.text)
+        else:
+            self.instruction = statement
+
+    def count(self, flops: int) -> None:  # noqa: B027 (only a metered kernel counts)
+        """Counts floating-point operations."""
 
     def branch(self, label: str) -> None:
         self.jump(label)
@@ -126,7 +140,7 @@ class Emitter(ABC):
             case ptx.Variable():
                 return self.cast(self.address_of(operand), "u64", type_)
             case ptx.Name():
-                return self.cast(self.special(operand.text), "u32", type_)
+                return self.cast(*self.special(operand.text), type_)
             case ptx.Address():
                 return self(f"add i64 {self.read(operand.base, 'u64')}, {operand.offset}")
         raise UnsupportedError("an operand of this form")
@@ -181,7 +195,7 @@ class Emitter(ABC):
     @contextmanager
     def when(self, condition: str, rare: bool = False) -> Iterator[None]:
         then, after = self.fresh("then"), self.fresh("after")
-        weights = ', !prof !{!"branch_weights", i32 1, i32 100000}' if rare else ""
+        weights = RARE if rare else ""
         self.end(f"br i1 {condition}, label %{then}, label %{after}{weights}", then, after)
         self.blocks[-1].label = then
         yield

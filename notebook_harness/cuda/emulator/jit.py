@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +9,10 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from notebook_harness.cuda import cache, nvrtc
-from notebook_harness.cuda.emulator.native import lower_runtime
-from notebook_harness.cuda.emulator.parser import parse
 from notebook_harness.cuda.emulator.ptx import UnsupportedError
 
 _HERE = Path(__file__).parent
-_EXPORTS = ("nh_fault", "nh_refuel", "nh_resolve")
+_EXPORTS = "across arrive fault fence meter print read refuel space update write".split()
 
 
 def _target_machine() -> Any:
@@ -66,18 +63,28 @@ class Library:
 
 
 def _compile_runtime() -> bytes:
-    source = _HERE / "runtime.cu"
-    text, _ = nvrtc.compile_to_ptx(source.read_text(encoding="utf-8"), str(source), ["-rdc=true", f"-I{_HERE}"])
+    from notebook_harness.cuda.emulator.native import lower_runtime
+    from notebook_harness.cuda.emulator.parser import parse
+
+    source = _HERE / "runtime" / "scheduler.cu"
+    options = ["-rdc=true", f"-I{source.parent}"]
+    text, _ = nvrtc.compile_to_ptx(source.read_text(encoding="utf-8"), str(source), options)
     return machine_code(lower_runtime(parse(text)))
 
 
-@functools.cache
-def runtime() -> tuple[Library, Callable[[int], None]]:
-    """The scheduler, and its entry point. Load this before any kernel, which links against it."""
-    check_signals = ctypes.cast(ctypes.pythonapi.PyErr_CheckSignals, ctypes.c_void_p)
-    llvm.add_symbol("PyErr_CheckSignals", check_signals.value)
-    library = Library(cache.remember(cache.key("runtime", fingerprint()), _compile_runtime))
-    for name in _EXPORTS:
-        llvm.add_symbol(name, library.address(name))
-    # PYFUNCTYPE keeps the GIL, which the scheduler needs to see Ctrl-C, and raises what a handler raised.
-    return library, ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(library.address("nh_launch"))
+class Runtime:
+    """The scheduler and the checks. Load this before any kernel, which links against it."""
+
+    def __init__(self) -> None:
+        check_signals = ctypes.cast(ctypes.pythonapi.PyErr_CheckSignals, ctypes.c_void_p)
+        llvm.add_symbol("PyErr_CheckSignals", check_signals.value)
+        self._library = Library(cache.remember(cache.key("runtime", fingerprint()), _compile_runtime))
+        for name in _EXPORTS:
+            llvm.add_symbol(f"nh_{name}", self._library.address(f"nh_{name}"))
+        # PYFUNCTYPE keeps the GIL, which the scheduler needs to see Ctrl-C, and raises what a handler raised.
+        entry = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
+        self.launch = entry(self._library.address("nh_launch"))
+        self.release = entry(self._library.address("nh_release"))
+
+
+runtime = functools.cache(Runtime)

@@ -1,15 +1,24 @@
-"""Lowers runtime.cu: plain host functions, with raw pointers and no checks."""
+"""Lowers runtime/: plain host functions, with raw pointers and no checks."""
 
 from notebook_harness.cuda.emulator import instructions, ptx
 from notebook_harness.cuda.emulator.emitter import Emitter, parameter_at
 from notebook_harness.cuda.emulator.ptx import Operand, UnsupportedError
 
-_RESUME = """
+_HOST = """
 define internal i32 @nh_resume(i64 %kernel, i64 %launch, i64 %thread, i64 %frame) alwaysinline {
   %function = inttoptr i64 %kernel to ptr
   %state = call i32 %function(i64 %launch, i64 %thread, i64 %frame)
   ret i32 %state
 }
+define internal void @nh_fill(i64 %start, i32 %value, i64 %count) alwaysinline {
+  %pointer = inttoptr i64 %start to ptr
+  %byte = trunc i32 %value to i8
+  call void @llvm.memset.p0.i64(ptr %pointer, i8 %byte, i64 %count, i1 0)
+  ret void
+}
+declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)
+declare i64 @calloc(i64, i64)
+declare void @free(i64)
 declare i32 @PyErr_CheckSignals()
 """
 
@@ -17,7 +26,7 @@ declare i32 @PyErr_CheckSignals()
 def lower_runtime(module: ptx.Module) -> str:
     declarations: set[str] = set()
     functions = [_NativeEmitter(f, declarations).text() for f in module.functions.values() if f.body]
-    return "\n".join([_RESUME, *functions, *sorted(declarations)])
+    return "\n".join([_HOST, *functions, *sorted(declarations)])
 
 
 def _integer(variables: list[ptx.Variable]) -> str:
@@ -25,8 +34,8 @@ def _integer(variables: list[ptx.Variable]) -> str:
 
 
 class _NativeEmitter(Emitter):
-    def access(self, address: Operand, space: str, size: int, action: str) -> str:
-        if found := parameter_at(address, size):
+    def access(self, address: Operand, action: str, values: tuple[str, ...] = ()) -> str:
+        if found := parameter_at(address, self.instruction.access_size):
             return self.offset(self.slot(found[0]), found[1])
         return self(f"inttoptr i64 {self.read(address, 'u64')} to ptr")
 
@@ -35,7 +44,7 @@ class _NativeEmitter(Emitter):
             raise UnsupportedError("a global variable in the runtime")
         return self(f"ptrtoint ptr {self.slot(variable)} to i64")
 
-    def special(self, name: str) -> str:
+    def special(self, name: str) -> tuple[str, str]:
         raise UnsupportedError(f"{name} in the runtime")
 
     def _load(self, variable: ptx.Variable) -> str:

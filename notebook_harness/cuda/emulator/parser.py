@@ -18,6 +18,7 @@ _LOC = re.compile(r"\.loc\s+(\d+)\s+(\d+)\s+(\d+)(?:.*inlined_at\s+(\d+)\s+(\d+)
 _FILE = re.compile(r'\.file\s+(\d+)\s+"((?:[^"\\]|\\.)*)"')
 _LINKAGE = {".visible", ".weak", ".extern", ".common"}
 _SPACES = {".global", ".const", ".shared", ".local", ".param"}
+_LARGEST, _LARGEST_NEAR = {"global": 2**32, "param": 2**15}, 2**23
 _CLOSING = {"{": "}", "(": ")"}
 
 
@@ -81,7 +82,7 @@ class _Parser:
                 if function.body is not None or function.name not in module.functions:
                     module.functions[function.name] = function
             elif token in _SPACES:
-                self.variable(token[1:])
+                module.variables.append(self.variable(token[1:]))
                 self.expect(";")
             elif file := _FILE.match(token):
                 escaped = file[2].encode()
@@ -136,28 +137,45 @@ class _Parser:
         while self.accept("["):
             count *= 0 if self.peek() == "]" else int(self.take())
             self.expect("]")
-        initial, relocated = self.initialiser(width) if self.accept("=") else (b"", False)
+        initial, relocations = self.initialiser(width) if self.accept("=") else (b"", ())
+        if not 0 <= count * width < _LARGEST.get(space, _LARGEST_NEAR):
+            raise ValueError(f"{name} takes {count * width} bytes of {space} memory, which is too much")
         scope = self.scopes[-1]
         variable = ptx.Variable(
             f"{name}.{scope.number}" if scope.number else name,
             space,
             max(count * width, len(initial)),
-            align or width,
+            max(align, 0) or width,
             initial,
             dynamic=space == "shared" and count == 0,
-            relocated=relocated,
+            relocations=relocations,
         )
         scope.names[name] = variable
         return variable
 
-    def initialiser(self, width: int) -> tuple[bytes, bool]:
-        content, relocated = bytearray(), False
+    def initialiser(self, width: int) -> tuple[bytes, tuple[ptx.Relocation, ...]]:
+        content, relocations = bytearray(), []
         while self.peek() != ";":
-            if self.peek() == "-" or self.peek()[0].isdigit():
-                content += (self.immediate().value % (1 << 8 * width)).to_bytes(width, "little")
-            elif self.take() not in ("{", "}", ","):
-                relocated = True
-        return bytes(content), relocated
+            if self.peek() in ("{", "}", ","):
+                self.take()
+                continue
+            is_number = self.peek() == "-" or self.peek()[0].isdigit()
+            value = self.immediate().value if is_number else 1
+            if not is_number or self.accept("("):  # `0xFF00(name)` is the second byte of an address
+                relocations.append(
+                    ptx.Relocation(len(content), width, (value & -value).bit_length() - 1, *self.address())
+                )
+                if is_number:
+                    self.expect(")")
+            content += (value % (1 << 8 * width)).to_bytes(width, "little")
+        return bytes(content), tuple(relocations)
+
+    def address(self) -> tuple[Operand, int]:
+        generic = self.accept("generic") and self.accept("(")
+        target = self.look_up(self.take())
+        if generic:
+            self.expect(")")
+        return target, self.immediate().value if self.accept("+") else 0
 
     def registers(self) -> None:
         type_, scope = self.take()[1:], self.scopes[-1]

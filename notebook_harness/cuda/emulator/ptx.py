@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from notebook_harness.errors import IncompleteError
 
@@ -44,6 +45,16 @@ class Negated:
     predicate: Operand
 
 
+class Relocation(NamedTuple):
+    """Bytes of a variable's initial value that hold `(address of target + addend) >> shift`."""
+
+    position: int
+    size: int
+    shift: int
+    target: Operand
+    addend: int
+
+
 @dataclass(frozen=True)
 class Variable:
     name: str
@@ -52,8 +63,7 @@ class Variable:
     align: int
     initial: bytes = b""
     dynamic: bool = False
-    #: Set when the initialiser holds the address of something else.
-    relocated: bool = False
+    relocations: tuple[Relocation, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -97,6 +107,11 @@ class Instruction:
     def type(self) -> str:
         return self.types[0]
 
+    @property
+    def access_size(self) -> int:
+        """The bytes that a load, store or atomic touches."""
+        return BITS[self.type] // 8 * int(self.pick("v2 v4", "v1")[1])
+
     def pick(self, choices: str, default: str = "") -> str:
         """Which of the space-separated modifiers this instruction has."""
         return next((choice for choice in choices.split() if choice in self.flags), default)
@@ -117,6 +132,7 @@ class Function:
 @dataclass
 class Module:
     functions: dict[str, Function] = field(default_factory=dict)
+    variables: list[Variable] = field(default_factory=list)
     files: dict[int, str] = field(default_factory=dict)
 
 

@@ -11,9 +11,10 @@ import ctypes
 from typing import TYPE_CHECKING
 
 from notebook_harness.cuda.emulator import ptx
-from notebook_harness.cuda.emulator.emitter import Block, Emitter, llvm, parameter_at
+from notebook_harness.cuda.emulator.analysis import Analysis
+from notebook_harness.cuda.emulator.emitter import Block, Emitter, llvm
 from notebook_harness.cuda.emulator.ptx import BITS, Operand, UnsupportedError
-from notebook_harness.cuda.emulator.state import Allocation, C, Launch, Thread, base_address
+from notebook_harness.cuda.emulator.state import C, Launch, Thread, base_address
 
 if TYPE_CHECKING:
     from notebook_harness.cuda.emulator.lowering import KernelLowering
@@ -21,8 +22,11 @@ if TYPE_CHECKING:
 # A frame starts with the point to resume at, then where the call's local memory starts.
 _LOCAL_BASE, _FRAME_HEADER = 8, 16
 _FRAME_ALIGNMENT = 16
-_INVARIANT = ", !invariant.load !{}"
-_POLLING = frozenset({"volatile", "relaxed", "acquire"})
+#: These change only while the thread is stopped.
+_READ_ON_ENTRY = {"floor": "i64", "shared": "ptr", "shared_readers": "ptr"}
+#: A long loop burns fuel faster, so that it is not that much slower to be called endless.
+_INSTRUCTIONS_PER_STEP, _MOST_STEPS = 32, 16
+_CONSTANTS = {"WARP_SZ": C.WARP_SIZE, "nwarpid": 64, "smid": 0, "nsmid": 1}
 _LANE_MASKS = {"eq": (1, 0), "lt": (1, -1), "le": (2, -1), "ge": (-1, 0), "gt": (-2, 0)}
 
 
@@ -31,16 +35,24 @@ def _frame_layout(function: ptx.Function) -> tuple[dict[ptx.Variable, int], int]
     return ptx.pack(passed, _FRAME_HEADER)
 
 
-class ThreadEmitter(Emitter):
-    def __init__(self, function: ptx.Function, kernel: KernelLowering) -> None:
-        super().__init__(function, kernel.declarations)
-        self.kernel = kernel
-        self.passed, self.frame_bytes = _frame_layout(function)
+def _words(arguments: list[ptx.Variable]) -> list[ptx.Variable]:
+    if [argument.size for argument in arguments] != [8, 8]:
+        raise UnsupportedError("these arguments")
+    return arguments
+
+
+class ResumableEmitter(Emitter):
+    def __init__(self, analysis: Analysis, kernel: KernelLowering) -> None:
+        super().__init__(analysis.function, kernel.declarations)
+        self.analysis, self.kernel = analysis, kernel
+        self.passed, self.frame_bytes = _frame_layout(self.function)
         self.locals: list[ptx.Variable] = []
         #: For each place that a thread can stop: the block that saves, and the block to go on at.
         self.stops: list[tuple[Block, str]] = []
-        self.seen: dict[str, int] = {}
-        self.last_poll = -1
+        #: Each label met so far, and how many instructions came before it.
+        self.labels: dict[str, int] = {}
+        self.lowered = 0
+        self.in_run = False
 
     def field(self, name: str, index: int = 0, owner: str = "") -> str:
         """A pointer to a field of the thread, or else of the launch."""
@@ -57,12 +69,29 @@ class ThreadEmitter(Emitter):
     def runtime(self, name: str, result: str, *arguments: str) -> str:
         return self.call(name, result, "ptr %launch", "ptr %thread", *arguments)
 
-    def site(self, action: str = "", size: int = 0) -> str:
-        return f"i32 {self.kernel.add_site(self.instruction, action, size)}"
+    def site(self, *access: int) -> str:
+        return f"i32 {self.kernel.add_site(self.instruction, *access)}"
+
+    def fault(self, kind: int, detail: str = "0") -> None:
+        self.runtime("nh_fault", "void", f"i32 {kind}", self.site(), f"i64 {detail}")
 
     def abort(self, kind: int) -> None:
-        self.runtime("nh_fault", "void", f"i32 {kind}", self.site())
+        self.fault(kind)
         self.end(f"ret i32 {C.ABORTED}")
+
+    def begin(self, statement: ptx.Instruction | ptx.Name) -> None:
+        """Also flags each run of instructions as it is entered, which gives the lines that were executed."""
+        super().begin(statement)
+        if isinstance(statement, ptx.Name):
+            self.labels[statement.text] = self.lowered
+            self.in_run = False
+            return
+        self.lowered += 1
+        if not self.in_run:
+            self.do(f"store i8 1, ptr {self.offset(self.get('executed', 'ptr'), len(self.kernel.runs))}")
+            self.kernel.runs.append({})
+        self.kernel.runs[-1] |= dict.fromkeys(self.kernel.user_lines(statement))
+        self.in_run = statement.opcode not in ("bra", "ret", "exit")
 
     def lane(self) -> str:
         return self(f"urem i32 {self.get('index')}, {C.WARP_SIZE}")
@@ -73,11 +102,19 @@ class ThreadEmitter(Emitter):
         other = self.offset("%thread", self(f"mul i64 {distance}, {ctypes.sizeof(Thread)}"))
         return self.get("snapshot", "i64", owner=other)
 
-    def special(self, name: str) -> str:
+    def special(self, name: str) -> tuple[str, str]:
+        if name in self.kernel.targets:
+            return str(self.kernel.targets[name]), "u64"
+        if name in ("%clock", "%clock64", "%globaltimer"):  # it only has to advance, so that timed waits end
+            self.put("clock", f"i64 {self('add i64 100, ' + self.get('clock', 'i64'))}")
+            return self.get("clock", "i64"), "u64"
+        return self._special_word(name), "u32"
+
+    def _special_word(self, name: str) -> str:
         stem, _, axis = name.lstrip("%").partition(".")
         if stem in ("tid", "ntid", "ctaid", "nctaid") and axis in ("x", "y", "z"):
             return self.get(stem, index="xyz".index(axis))
-        if mask := _LANE_MASKS.get(stem.removeprefix("lanemask_")):
+        if stem.startswith("lanemask_") and (mask := _LANE_MASKS.get(stem.removeprefix("lanemask_"))):
             return self(f"add i32 {self(f'shl i32 {mask[0]}, {self.lane()}')}, {mask[1]}")
         match stem:
             case "laneid":
@@ -86,9 +123,11 @@ class ThreadEmitter(Emitter):
                 return self(f"udiv i32 {self.get('index')}, {C.WARP_SIZE}")
             case "dynamic_smem_size":
                 return self.get("dynamic_bytes")
-            case "WARP_SZ":
-                return str(C.WARP_SIZE)
-        raise UnsupportedError(f"the operand {name}")
+            case _ if stem in _CONSTANTS:
+                return str(_CONSTANTS[stem])
+        raise UnsupportedError(
+            "a cooperative launch, as `grid.sync()` needs," if "envreg" in stem else f"the operand {name}"
+        )
 
     def address_of(self, variable: ptx.Variable) -> str:
         if variable.space == "local":
@@ -101,38 +140,7 @@ class ThreadEmitter(Emitter):
     def _local_base(self) -> str:
         return self(f"load i64, ptr {self.offset('%frame', _LOCAL_BASE)}")
 
-    def access(self, address: Operand, space: str, size: int, action: str) -> str:
-        if found := parameter_at(address, size):
-            return self.offset(self._parameter(found[0]), found[1])
-        if self.instruction.opcode == "atom" or (action == "read" and self.instruction.flags & _POLLING):
-            self.last_poll = len(self.blocks)
-        pointer = self.read(address, "u64")
-        request = (self.site(action, size), f"i64 {pointer}", f"i64 {size}", f"i32 {int(action != 'read')}")
-        if space not in ("global", "shared"):
-            return self.runtime("nh_resolve", "ptr", *request)
-        host, bad = self._check_inline(pointer, space, size, action)
-        fast = self.blocks[-1].label
-        with self.when(bad, rare=True):
-            resolved, slow = self.runtime("nh_resolve", "ptr", *request), self.blocks[-1].label
-        return self(f'phi ptr [{host}, %"{fast}"], [{resolved}, %"{slow}"]')
-
-    def _check_inline(self, pointer: str, space: str, size: int, action: str) -> tuple[str, str]:
-        """The host pointer, and whether it is unfit for use."""
-        shift = C.FAR_SHIFT if space == "global" else C.NEAR_SHIFT
-        number = self(f"and i64 {self(f'lshr i64 {pointer}, {shift}')}, {C.ALLOCATIONS - 1}")
-        entry = self.offset(self.field("allocations"), self(f"mul i64 {number}, {ctypes.sizeof(Allocation)}"))
-
-        def load(name: str, type_: str = "i64") -> str:
-            return self(f"load {type_}, ptr {self.offset(entry, getattr(Allocation, name).offset)}{_INVARIANT}")
-
-        offset = self(f"sub i64 {pointer}, {load('address')}")
-        # Rotating right moves misaligned low bits to the top, so that one comparison tests both.
-        power = str(size.bit_length() - 1)
-        element = self.intrinsic("fshr", "u64", offset, offset, power)
-        count = self(f"lshr i64 {load('size' if action == 'read' else 'writable_size')}, {power}")
-        return self.offset(load("host", "ptr"), offset), self(f"icmp uge i64 {element}, {count}")
-
-    def _parameter(self, variable: ptx.Variable) -> str:
+    def parameter(self, variable: ptx.Variable) -> str:
         if variable in self.kernel.parameters:
             return self.offset(self.get("parameters", "ptr"), self.kernel.parameters[variable])
         return self.offset("%frame", self.passed[variable]) if variable in self.passed else self.slot(variable)
@@ -153,21 +161,18 @@ class ThreadEmitter(Emitter):
         self.put("offered", f"i64 {offered}")
         self.stop(state)
 
-    def place(self, label: str) -> None:
-        super().place(label)
-        self.seen[label] = len(self.blocks)
-
     def branch(self, label: str) -> None:
-        if label not in self.seen:
+        if label not in self.labels:
             self.jump(label)
             return
-        fuel = self(f"sub i64 {self.get('fuel', 'i64')}, 1")
+        cost = 1 + (self.lowered - self.labels[label]) // _INSTRUCTIONS_PER_STEP
+        fuel = self(f"sub i64 {self.get('fuel', 'i64')}, {min(cost, _MOST_STEPS)}")
         self.put("fuel", f"i64 {fuel}")
-        with self.when(self(f"icmp eq i64 {fuel}, 0"), rare=True):
+        with self.when(self(f"icmp sle i64 {fuel}, 0"), rare=True):
             stopped = self.runtime("nh_refuel", "i32", self.site())
             with self.when(self(f"icmp ne i32 {stopped}, 0")):
                 self.end(f"ret i32 {C.ABORTED}")
-        if self.last_poll >= self.seen[label]:  # the loop may be waiting for another thread
+        if self.analysis.may_wait(self.instruction):
             self.stop(C.SPINNING, resume_at=label)
         else:
             self.jump(label)
@@ -176,7 +181,16 @@ class ThreadEmitter(Emitter):
         if name == "__assertfail":
             self.abort(C.FAILED_ASSERT)
             return
-        callee = self.kernel.require(name, caller=self.function.name)
+        if name == "vprintf":
+            self.runtime(
+                "nh_print", "void", *(f"i64 {self(f'load i64, ptr {self.slot(a)}')}" for a in _words(arguments))
+            )
+            for result in results:
+                self.call(
+                    "llvm.memset.p0.i64", "void", f"ptr {self.slot(result)}", "i8 0", f"i64 {result.size}", "i1 0"
+                )
+            return
+        callee = self.kernel.callee(name, caller=self.function.name)
         offsets, _ = _frame_layout(callee)
         end = self.offset(self._child_frame(), self(f'load i64, ptr @"{name}.frame_bytes"'))
         with self.when(self(f"icmp ugt ptr {end}, {self.get('frames_end', 'ptr')}"), rare=True):
@@ -191,6 +205,18 @@ class ThreadEmitter(Emitter):
             self.stop(state, resume_at=again)
         for result, returned in zip(results, callee.returns, strict=False):
             self._copy(self.slot(result), self.offset(self._child_frame(), offsets[returned]), result, returned)
+
+    def call_indirect(self, target: Operand, arguments: list[ptx.Variable], results: list[ptx.Variable]) -> None:
+        """Tries each function whose address is taken and whose signature fits."""
+        done = self.fresh("called")
+        for name, address in self.kernel.targets.items():
+            callee = self.kernel.module.functions[name]
+            if not callee.is_kernel and (len(callee.parameters), len(callee.returns)) == (len(arguments), len(results)):
+                with self.when(self(f"icmp eq i64 {self.read(target, 'u64')}, {address}")):
+                    self.call_function(name, arguments, results)
+                    self.jump(done)
+        self.abort(C.WILD_CALL)
+        self.place(done)
 
     def _child_frame(self) -> str:
         return self.offset("%frame", self(f'load i64, ptr @"{self.function.name}.frame_bytes"'))
@@ -217,6 +243,14 @@ class ThreadEmitter(Emitter):
                 f'@"{name}.frame_bytes" = private constant i64 {self.frame_bytes}',
                 f'define {linkage} i32 @"{name}"(ptr %launch, ptr %thread, ptr %frame) nounwind {{',
                 *self.prologue(),
+                *(
+                    line
+                    for field, type_ in _READ_ON_ENTRY.items()
+                    for line in (
+                        f"%{field}.at = getelementptr i8, ptr %launch, i64 {getattr(Launch, field).offset}",
+                        f"%{field} = load {type_}, ptr %{field}.at",
+                    )
+                ),
                 "%resume_point = load i32, ptr %frame",
                 f"switch i32 %resume_point, label %enter [{targets}]",
                 *restores,
@@ -235,6 +269,12 @@ class ThreadEmitter(Emitter):
             with self.when(self(f"icmp ugt i64 {top}, {self.get('local_bytes', 'i64')}"), rare=True):
                 self.abort(C.STACK_OVERFLOW)
             self.put("local_size", f"i64 {top}")
+            start = self.offset(self.get("local", "ptr"), base)
+            # The memory reads as NaN, and its flags say that it is unwritten.
+            for pointer, byte in ((start, -1), (self.offset(start, self.get("local_bytes", "i64")), 0)):
+                self.call(
+                    "llvm.memset.p0.i64", "void", f"ptr {pointer}", f"i8 {byte}", f"i64 {self.local_bytes}", "i1 0"
+                )
         self.jump("start")
         self.start("leave")
         if self.locals:

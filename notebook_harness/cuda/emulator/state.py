@@ -6,8 +6,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-_HEADER = Path(__file__).with_name("state.cuh").read_text(encoding="utf-8")
-_FIELD = re.compile(r"^\s*(\w+)(\*?) (\w+)(?:\[(\w+)\])?;", re.MULTILINE)
+_HEADER = Path(__file__).with_name("runtime").joinpath("state.cuh").read_text(encoding="utf-8")
+_FIELD = re.compile(r"^\s*(\w+)(\**) (\w+)(?:\[(\w+)\])?;", re.MULTILINE)
 
 C = SimpleNamespace(**{name: int(value) for name, value in re.findall(r"(\w+) = (\d+),", _HEADER)})
 
@@ -23,8 +23,9 @@ def _structs() -> dict[str, Any]:
     return types
 
 
-STRUCTS = _structs()
-Allocation, Launch, Thread = STRUCTS["Allocation"], STRUCTS["Launch"], STRUCTS["Thread"]
+Access, Allocation, Launch, Meter, Print, Thread = map(
+    _structs().__getitem__, ("Access", "Allocation", "Launch", "Meter", "Print", "Thread")
+)
 
 
 def base_address(allocation: int) -> int:

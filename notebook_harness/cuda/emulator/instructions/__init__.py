@@ -10,22 +10,23 @@ from notebook_harness.cuda.emulator.instructions import (  # noqa: F401
     control,
     conversion,
     floating,
+    half,
     integer,
     memory,
     synchronisation,
+    warp,
 )
 from notebook_harness.cuda.emulator.instructions.table import find
 
 
 def lower_body(emit: Emitter) -> None:
     for statement in emit.function.body or ():
+        emit.begin(statement)
         if isinstance(statement, ptx.Name):
-            emit.place(statement.text)
             continue
-        emit.instruction = statement
         try:
             with emit.when(emit.read(statement.guard, "pred")) if statement.guard else nullcontext():
                 find(statement).lower(emit, statement)
-        except (LookupError, ValueError) as error:
+        except (LookupError, ValueError, TypeError) as error:
             raise ptx.UnsupportedError("these operands") from error
     emit.leave()

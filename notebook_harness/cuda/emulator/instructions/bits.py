@@ -2,7 +2,7 @@
 
 from notebook_harness.cuda.emulator.emitter import Emitter, llvm
 from notebook_harness.cuda.emulator.instructions.table import INTEGERS, WORDS, define
-from notebook_harness.cuda.emulator.ptx import BITS, Instruction, Operand
+from notebook_harness.cuda.emulator.ptx import BITS, Immediate, Instruction, Operand, UnsupportedError
 
 
 def _shift(emit: Emitter, how: str, type_: str, value: object, count: str) -> str:
@@ -30,6 +30,48 @@ def logic(emit: Emitter, op: Instruction) -> None:
 @define("not", f"{WORDS} pred")
 def invert(emit: Emitter, op: Instruction) -> None:
     emit.result(emit(f"xor {llvm(op.type)} {emit.sources(op.type)[0]}, -1"))
+
+
+@define("cnot", WORDS)
+def logical_not(emit: Emitter, op: Instruction) -> None:
+    emit.result(emit(f"icmp eq {llvm(op.type)} {emit.sources(op.type)[0]}, 0"), "pred")
+
+
+@define("lop3", "b32")
+def truth_table(emit: Emitter, op: Instruction) -> None:
+    *values, _ = emit.sources("b32")
+    table, result = op.operands[4], "0"
+    if not isinstance(table, Immediate):
+        raise UnsupportedError("a table in a register")
+    for row in (row for row in range(8) if table.value >> row & 1):
+        a, b, c = (emit(f"xor i32 {value}, {(row >> 2 - i & 1) - 1}") for i, value in enumerate(values))
+        result = emit(f"or i32 {result}, {emit(f'and i32 {a}, ' + emit(f'and i32 {b}, {c}'))}")
+    emit.result(result)
+
+
+@define("bmsk", "b32", "clamp wrap")
+def bit_mask(emit: Emitter, op: Instruction) -> None:
+    start, length = (emit(f"and i32 {value}, {31 if 'wrap' in op.flags else -1}") for value in emit.sources("b32"))
+    emit.result(_shift(emit, "shl", "b32", _low_ones(emit, "b32", length), start))
+
+
+@define("fns", "b32")
+def find_nth_set(emit: Emitter, op: Instruction) -> None:
+    """Searches up from the base for a positive count, and down for a negative one. A count of 0 tests the base."""
+    mask, base, count = emit.sources("b32")
+    down = emit(f"icmp slt i32 {count}, 0")
+    mask = emit.select(down, "b32", emit.intrinsic("bitreverse", "b32", mask), mask)
+    start = emit.select(down, "b32", emit(f"sub i32 31, {base}"), base)
+    window = emit.select(emit(f"icmp eq i32 {count}, 0"), "b32", 1, -1)
+    mask = emit(f"and i32 {mask}, {_shift(emit, 'shl', 'b32', window, start)}")
+    wanted = emit.intrinsic("umax", "u32", emit.select(down, "b32", emit(f"sub i32 0, {count}"), count), "1")
+    position = "0"
+    for step in (16, 8, 4, 2, 1):  # the highest position with fewer than `wanted` ones below it
+        higher = emit(f"add i32 {position}, {step}")
+        below = emit.intrinsic("ctpop", "b32", emit(f"and i32 {mask}, {_low_ones(emit, 'b32', higher)}"))
+        position = emit.select(emit(f"icmp ult i32 {below}, {wanted}"), "b32", higher, position)
+    found = emit(f"icmp uge i32 {emit.intrinsic('ctpop', 'b32', mask)}, {wanted}")
+    emit.result(emit.select(found, "b32", emit.select(down, "b32", emit(f"sub i32 31, {position}"), position), -1))
 
 
 @define("shl shr", f"{WORDS} {INTEGERS}")

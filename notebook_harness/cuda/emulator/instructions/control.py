@@ -1,10 +1,10 @@
 """Branches, calls and the ways that a thread ends."""
 
 from notebook_harness.cuda.emulator import ptx
+from notebook_harness.cuda.emulator.accesses import ThreadEmitter
 from notebook_harness.cuda.emulator.emitter import Emitter, items
 from notebook_harness.cuda.emulator.instructions.table import define
 from notebook_harness.cuda.emulator.ptx import Instruction, Operand, UnsupportedError
-from notebook_harness.cuda.emulator.resumable import ThreadEmitter
 from notebook_harness.cuda.emulator.state import C
 
 
@@ -31,7 +31,10 @@ def call(emit: Emitter, op: Instruction) -> None:
     nothing = ptx.Group(())
     operands = op.operands if isinstance(op.operands[0], ptx.Group) else (nothing, *op.operands)
     results, target, arguments = (*operands, nothing)[:3]
-    emit.call_function(_name(target), _parameters(arguments), _parameters(results))
+    if isinstance(target, ptx.Name):
+        emit.call_function(target.text, _parameters(arguments), _parameters(results))
+    else:
+        emit.call_indirect(target, _parameters(arguments), _parameters(results))
 
 
 @define("ret", "", "uni")
@@ -44,6 +47,6 @@ def exit_thread(emit: ThreadEmitter, op: Instruction) -> None:
     emit.end(f"ret i32 {C.EXITED}")
 
 
-@define("trap")
+@define("trap brkpt")
 def trap(emit: ThreadEmitter, op: Instruction) -> None:
     emit.abort(C.TRAP)

@@ -1,53 +1,64 @@
 """Float arithmetic. `.approx` forms use the host's maths, so their last bits differ from a GPU's."""
 
 from notebook_harness.cuda.emulator.emitter import Emitter, llvm, real
+from notebook_harness.cuda.emulator.instructions.rounding import DIRECTED, narrow, on_host, two_sum
 from notebook_harness.cuda.emulator.instructions.table import FLOATS, define
 from notebook_harness.cuda.emulator.ptx import Instruction
 
-DIRECTED = "rz rm rp"
-_SMALLEST_NORMAL = {"f32": 2.0**-126, "f64": 2.0**-1022}
+SMALLEST_NORMAL = {"f16": 2.0**-14, "bf16": 2.0**-126, "f32": 2.0**-126, "f64": 2.0**-1022}
 _FUNCTIONS = {"sqrt": "sqrt", "abs": "fabs", "ex2": "exp2", "lg2": "log2", "sin": "sin", "cos": "cos"}
+# Masks for llvm.is.fpclass. PTX counts zeros as normal.
+_CLASSES = {"finite": 0x1F8, "infinite": 0x204, "number": 0x3FC, "notanumber": 0x3, "normal": 0x168, "subnormal": 0x90}
+
+
+def zero_below(emit: Emitter, value: str, type_: str, limit: float) -> str:
+    tiny = emit(f"fcmp olt {llvm(type_)} {emit.intrinsic('fabs', type_, value)}, {real(limit)}")
+    return emit.select(tiny, type_, emit.intrinsic("copysign", type_, real(0), value), value)
 
 
 def flush(emit: Emitter, op: Instruction, value: str, type_: str) -> str:
     """Under `.ftz`, a subnormal becomes a zero of the same sign."""
-    if "ftz" not in op.flags:
-        return value
-    size = emit.intrinsic("fabs", type_, value)
-    tiny = emit(f"fcmp olt {llvm(type_)} {size}, {real(_SMALLEST_NORMAL[type_])}")
-    return emit.select(tiny, type_, emit.intrinsic("copysign", type_, real(0), value), value)
+    return zero_below(emit, value, type_, SMALLEST_NORMAL[type_]) if "ftz" in op.flags else value
 
 
-def finish(emit: Emitter, op: Instruction, value: str, type_: str) -> None:
-    if "sat" in op.flags:
-        positive = emit.select(emit(f"fcmp ogt {llvm(type_)} {value}, {real(0)}"), type_, value, real(0))
-        value = emit.intrinsic("minnum", type_, positive, real(1))
-    emit.result(flush(emit, op, value, type_) if type_ in _SMALLEST_NORMAL else value, type_)
+def clamp(emit: Emitter, op: Instruction, value: str, type_: str) -> str:
+    """`.sat` clamps to [0, 1] and turns NaN into 0. `.relu` clamps below, and keeps NaN."""
+    if mode := op.pick("sat relu"):
+        keep = emit(f"fcmp {'ogt' if mode == 'sat' else 'ugt'} {llvm(type_)} {value}, {real(0)}")
+        value = emit.select(keep, type_, value, real(0))
+    if mode == "sat":
+        value = emit.select(emit(f"fcmp olt {llvm(type_)} {value}, {real(1)}"), type_, value, real(1))
+    return value
 
 
-def operands(emit: Emitter, op: Instruction) -> list[str]:
-    return [flush(emit, op, value, op.type) for value in emit.sources(op.type)]
+def flops(op: Instruction) -> int:
+    return 0 if op.opcode in ("abs", "neg") else 2 if op.opcode in ("fma", "mad") else 1
 
 
-def narrow(emit: Emitter, value: str, mode: str, remainder: str = real(0)) -> str:
-    """Rounds the exact sum of two doubles, `value + remainder`, to a float in a directed mode."""
-    nearest = emit(f"fptrunc double {value} to float")
-    gap = emit(f"fsub double {value}, {emit(f'fpext float {nearest} to double')}")
-    gap = emit(f"fadd double {gap}, {remainder}")
-    too_high, too_low = (emit(f"fcmp {test} double {gap}, {real(0)}") for test in ("olt", "ogt"))
-    bits = emit.cast(nearest, "f32", "b32")
-    negative = emit(f"icmp slt i32 {bits}, 0")
-    if mode == "rz":
-        wrong, step = emit.select(negative, "pred", too_low, too_high), "-1"
-    else:
-        wrong, towards = (too_high, 1) if mode == "rm" else (too_low, -1)
-        step = emit.select(negative, "s32", towards, -towards)
-    return emit.cast(emit.select(wrong, "b32", emit(f"add i32 {bits}, {step}"), bits), "b32", "f32")
+def evaluate(emit: Emitter, op: Instruction, type_: str, values: list[str]) -> str:
+    """The instruction's operation, rounded to nearest."""
+    match op.opcode:
+        case "add" | "sub" | "mul" | "div":
+            return emit(f"f{op.opcode} {llvm(type_)} {', '.join(values)}")
+        case "fma" | "mad":
+            return emit.intrinsic("fma", type_, *values)
+        case "min" | "max":  # a NaN loses to a number unless .NaN is given, and -0 is below +0
+            return emit.intrinsic(f"{op.opcode}imum" + ("" if "NaN" in op.flags else "num"), type_, *values)
+        case "neg":
+            return emit(f"fneg {llvm(type_)} {values[0]}")
+        case "rcp" | "rsqrt":
+            divisor = values[0] if op.opcode == "rcp" else emit.intrinsic("sqrt", type_, *values)
+            return emit(f"fdiv {llvm(type_)} {real(1)}, {divisor}")
+        case "tanh":
+            return emit.call("tanhf", "float", f"float {values[0]}")
+    return emit.intrinsic(_FUNCTIONS[op.opcode], type_, *values)
 
 
-def _directed(emit: Emitter, op: Instruction, values: list[str]) -> str:
-    """A product of floats is exact in double, and Knuth's two-sum gives what an addition loses."""
-    mode = op.pick(DIRECTED)
+def _directed(emit: Emitter, op: Instruction, values: list[str], mode: str) -> str:
+    if op.type == "f64" or op.opcode in ("div", "rcp", "sqrt"):
+        name = {"rcp": "fdiv", "sqrt": "sqrt", "fma": "fma", "mad": "fma"}.get(op.opcode, f"f{op.opcode}")
+        return on_host(emit, name, mode, op.type, op.type, *[real(1)] * (op.opcode == "rcp"), *values)
+    # `expf` needs this case, so it has a faster way: a product of floats is exact in double.
     a, b, *rest = (emit(f"fpext float {value} to double") for value in values)
     if op.opcode == "mul":
         return narrow(emit, emit(f"fmul double {a}, {b}"), mode)
@@ -55,54 +66,40 @@ def _directed(emit: Emitter, op: Instruction, values: list[str]) -> str:
         b = emit(f"fneg double {b}")
     if rest:
         a, b = emit(f"fmul double {a}, {b}"), rest[0]
-    total = emit(f"fadd double {a}, {b}")
+    total, remainder = two_sum(emit, a, b)
     if mode == "rm":  # an exact cancellation gives -0 in this mode alone
-        total = emit("fneg double " + emit(f"fsub double {emit(f'fneg double {a}')}, {b}"))
-    b_share = emit(f"fsub double {total}, {a}")
-    a_lost = emit(f"fsub double {a}, {emit(f'fsub double {total}, {b_share}')}")
-    return narrow(emit, total, mode, emit(f"fadd double {a_lost}, {emit(f'fsub double {b}, {b_share}')}"))
+        opposite = emit(f"fsub double {emit(f'fneg double {a}')}, {b}")
+        total = emit.cast(emit(f"xor i64 {emit.cast(opposite, 'f64', 'b64')}, {-(2**63)}"), "b64", "f64")
+    return narrow(emit, total, mode, remainder)
 
 
-@define("add sub mul fma mad", "f32", f"rn {DIRECTED} ftz sat")
-@define("add sub mul fma mad", "f64", "rn")
-@define("div", FLOATS, "rn approx full ftz")
-def arithmetic(emit: Emitter, op: Instruction) -> None:
-    values = operands(emit, op)
-    if op.pick(DIRECTED):
-        value = _directed(emit, op, values)
-    elif op.opcode in ("fma", "mad"):
-        value = emit.intrinsic("fma", op.type, *values)
-    else:
-        value = emit(f"f{op.opcode} {llvm(op.type)} {', '.join(values)}")
-    finish(emit, op, value, op.type)
-
-
-@define("sqrt rcp rsqrt", FLOATS, "rn approx ftz")
+@define("add sub mul fma mad", FLOATS, f"rn {DIRECTED} ftz sat")
+@define("div", FLOATS, f"rn {DIRECTED} approx full ftz")
+@define("sqrt rcp", FLOATS, f"rn {DIRECTED} approx ftz")
+@define("rsqrt", FLOATS, "approx ftz")
 @define("ex2 lg2 sin cos tanh", "f32", "approx ftz")
 @define("abs neg", FLOATS, "ftz")
-def function(emit: Emitter, op: Instruction) -> None:
-    (a,), type_ = operands(emit, op), llvm(op.type)
-    match op.opcode:
-        case "neg":
-            value = emit(f"fneg {type_} {a}")
-        case "rcp" | "rsqrt":
-            divisor = a if op.opcode == "rcp" else emit.intrinsic("sqrt", op.type, a)
-            value = emit(f"fdiv {type_} {real(1)}, {divisor}")
-        case "tanh":
-            value = emit.call("tanhf", "float", f"float {a}")
-        case _:
-            value = emit.intrinsic(_FUNCTIONS[op.opcode], op.type, a)
-    finish(emit, op, value, op.type)
-
-
 @define("min max", FLOATS, "ftz NaN")
-def extreme(emit: Emitter, op: Instruction) -> None:
-    """A NaN loses to a number unless `.NaN` is given, and -0 is below +0."""
-    a, b = operands(emit, op)
-    emit.result(emit.intrinsic(f"{op.opcode}imum" + ("" if "NaN" in op.flags else "num"), op.type, a, b))
+def arithmetic(emit: Emitter, op: Instruction) -> None:
+    values = [flush(emit, op, value, op.type) for value in emit.sources(op.type)]
+    if op.opcode == "div" and "approx" in op.flags:  # it multiplies by a reciprocal, which underflows to zero
+        huge = emit(f"fcmp ogt {llvm(op.type)} {emit.intrinsic('fabs', op.type, values[1])}, {real(2.0**126)}")
+        values[1] = emit.select(
+            huge, op.type, emit.intrinsic("copysign", op.type, real(float("inf")), values[1]), values[1]
+        )
+    mode = op.pick(DIRECTED)
+    value = _directed(emit, op, values, mode) if mode else evaluate(emit, op, op.type, values)
+    emit.count(flops(op))
+    emit.result(flush(emit, op, clamp(emit, op, value, op.type), op.type))
 
 
 @define("copysign", FLOATS)
 def copysign(emit: Emitter, op: Instruction) -> None:
     sign, size = emit.sources(op.type)
     emit.result(emit.intrinsic("copysign", op.type, size, sign))
+
+
+@define("testp", FLOATS, " ".join(_CLASSES))
+def test_class(emit: Emitter, op: Instruction) -> None:
+    value, wanted = f"{llvm(op.type)} {emit.sources(op.type)[0]}", _CLASSES[op.pick(" ".join(_CLASSES))]
+    emit.result(emit.call(f"llvm.is.fpclass.{op.type}", "i1", value, f"i32 {wanted}"), "pred")

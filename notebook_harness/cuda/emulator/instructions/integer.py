@@ -35,6 +35,55 @@ def multiply(emit: Emitter, op: Instruction) -> None:
     emit.result(product, type_)
 
 
+@define("mul24 mad24", "s32 u32", "lo hi")
+def multiply_24_bits(emit: Emitter, op: Instruction) -> None:
+    a, b, *rest = emit.sources(op.type)
+    product = emit(f"mul i64 {_field(emit, a, op.type, 0, 24)}, {_field(emit, b, op.type, 0, 24)}")
+    value = emit.cast(emit(f"lshr i64 {product}, {16 * ('hi' in op.flags)}"), "b64", "b32")
+    emit.result(emit(f"add i32 {value}, {rest[0] if rest else 0}"))
+
+
+def _field(emit: Emitter, word: str, type_: str, start: int, bits: int) -> str:
+    """Some bits of a word, extended to 64 by the type's sign."""
+    part = emit(f"trunc i32 {emit(f'lshr i32 {word}, {start}')} to i{bits}")
+    return emit(f"{'sext' if type_[0] == 's' else 'zext'} i{bits} {part} to i64")
+
+
+@define("dp4a", "s32 u32")
+@define("dp2a", "s32 u32", "lo hi")
+def dot_product(emit: Emitter, op: Instruction) -> None:
+    a, b, total = emit.sources("b32")
+    width, skipped = (8, 0) if op.opcode == "dp4a" else (16, 2 * ("hi" in op.flags))
+    for i in range(32 // width):
+        x, y = _field(emit, a, op.types[0], i * width, width), _field(emit, b, op.types[1], 8 * (i + skipped), 8)
+        total = emit(f"add i32 {total}, {emit.cast(emit(f'mul i64 {x}, {y}'), 'b64', 'b32')}")
+    emit.result(total)
+
+
+def _distance(emit: Emitter, type_: str, a: str, b: str) -> str:
+    larger, smaller = (emit.intrinsic(type_[0] + name, type_, a, b) for name in ("max", "min"))
+    return emit(f"sub {llvm(type_)} {larger}, {smaller}")
+
+
+@define("sad", INTEGERS)
+def add_distance(emit: Emitter, op: Instruction) -> None:
+    a, b, total = emit.sources(op.type)
+    emit.result(emit(f"add {llvm(op.type)} {total}, {_distance(emit, op.type, a, b)}"))
+
+
+@define("vabsdiff4", "s32 u32", "add")
+def byte_distances(emit: Emitter, op: Instruction) -> None:
+    a, b, total = emit.sources("b32")
+    total = total if "add" in op.flags else "0"
+    for start in range(0, 32, 8):
+        x, y = _field(emit, a, op.types[1], start, 8), _field(emit, b, op.types[2], start, 8)
+        distance = emit.cast(_distance(emit, "s64", x, y), "b64", "b32")
+        if "add" not in op.flags:
+            distance = emit(f"shl i32 {emit(f'and i32 {distance}, 255')}, {start}")
+        total = emit(f"add i32 {total}, {distance}")
+    emit.result(total)
+
+
 @define("div rem", INTEGERS)
 def divide(emit: Emitter, op: Instruction) -> None:
     """A GPU doesn't trap on x / 0 or MIN / -1, and the host does: keep both away from it."""

@@ -1,14 +1,20 @@
 """Moves, loads, stores and atomics. Threads take turns, so any update is already atomic."""
 
 from notebook_harness.cuda.emulator import ptx
+from notebook_harness.cuda.emulator.accesses import ThreadEmitter
 from notebook_harness.cuda.emulator.emitter import Emitter, items, llvm
+from notebook_harness.cuda.emulator.instructions.floating import SMALLEST_NORMAL, zero_below
+from notebook_harness.cuda.emulator.instructions.half import pack, unpack
+from notebook_harness.cuda.emulator.instructions.rounding import shorten
 from notebook_harness.cuda.emulator.instructions.table import BYTES, FLOATS, INTEGERS, WORDS, define
-from notebook_harness.cuda.emulator.ptx import BITS, Instruction
+from notebook_harness.cuda.emulator.ptx import BITS, Instruction, Operand, UnsupportedError
+from notebook_harness.cuda.emulator.state import C
 
 _SPACES = "global shared local const param"
 _VALUES = f"{BYTES} {INTEGERS} {WORDS} {FLOATS} b128"
 _ORDERING = "weak volatile relaxed acquire release acq_rel cta gpu sys"
-_CACHE_HINTS = "nc ca cg cs lu cv wb wt L1::evict_first L1::evict_last L1::no_allocate L2::64B L2::128B L2::256B"
+_EVICTION = "L1::evict_first L1::evict_last L1::evict_normal L1::evict_unchanged L1::no_allocate"
+_CACHE_HINTS = f"nc ca cg cs lu cv wb wt {_EVICTION} L2::64B L2::128B L2::256B"
 _UPDATES = "add min max and or xor exch cas inc dec"
 
 
@@ -40,31 +46,59 @@ def convert_address(emit: Emitter, op: Instruction) -> None:
     emit.result(emit.sources(op.type)[0])
 
 
+@define("isspacep", "", "global shared local const")
+def is_in_space(emit: ThreadEmitter, op: Instruction) -> None:
+    space = emit.runtime("nh_space", "i32", f"i64 {emit.sources('u64')[0]}")
+    emit.result(emit(f"icmp eq i32 {space}, {vars(C)[op.pick(_SPACES).upper() + '_SPACE']}"), "pred")
+
+
+@define("prefetch prefetchu", "", "global local L1 L2 L2::evict_last L2::evict_normal")
+def prefetch(emit: Emitter, op: Instruction) -> None:
+    """A hint, which may have any address."""
+
+
+def _elements(op: Instruction, operand: Operand) -> tuple[Operand, ...]:
+    if len(items(operand)) * BITS[op.type] != 8 * op.access_size:
+        raise UnsupportedError("this many elements")
+    return items(operand)
+
+
 @define("ld ldu", _VALUES, f"{_SPACES} v2 v4 {_ORDERING} {_CACHE_HINTS}")
 def load(emit: Emitter, op: Instruction) -> None:
-    targets, size = items(op.operands[0]), BITS[op.type] // 8
-    pointer = emit.access(op.operands[1], op.pick(_SPACES), size * len(targets), "read")
-    for i, target in enumerate(targets):
+    size, pointer = BITS[op.type] // 8, emit.access(op.operands[1], "read")
+    for i, target in enumerate(_elements(op, op.operands[0])):
         emit.write(target, emit(f"load {llvm(op.type)}, ptr {emit.offset(pointer, i * size)}, align 1"), op.type)
 
 
 @define("st", _VALUES, f"{_SPACES} v2 v4 {_ORDERING} {_CACHE_HINTS}")
 def store(emit: Emitter, op: Instruction) -> None:
-    sources, size = items(op.operands[1]), BITS[op.type] // 8
-    pointer = emit.access(op.operands[0], op.pick(_SPACES), size * len(sources), "write")
-    for i, source in enumerate(sources):
-        emit.do(f"store {llvm(op.type)} {emit.read(source, op.type)}, ptr {emit.offset(pointer, i * size)}, align 1")
+    values = tuple(emit.read(source, op.type) for source in _elements(op, op.operands[1]))
+    size, pointer = BITS[op.type] // 8, emit.access(op.operands[0], "write", values)
+    for i, value in enumerate(values):
+        emit.do(f"store {llvm(op.type)} {value}, ptr {emit.offset(pointer, i * size)}, align 1")
 
 
 @define("atom red", f"{INTEGERS} {WORDS} {FLOATS}", f"global shared {_UPDATES} {_ORDERING}")
+@define("atom red", "f16 f16x2", f"global shared add noftz {_ORDERING}")
 def atomic(emit: Emitter, op: Instruction) -> None:
     address, *operands = op.operands[op.opcode == "atom" :]
-    pointer = emit.access(address, op.pick(_SPACES), BITS[op.type] // 8, "update")
+    pointer = emit.access(address, "update")
     old = emit(f"load {llvm(op.type)}, ptr {pointer}, align 1")
     new = _updated(emit, op, old, *(emit.read(operand, op.type) for operand in operands))
     emit.do(f"store {llvm(op.type)} {new}, ptr {pointer}, align 1")
     if op.opcode == "atom":
         emit.result(old)
+
+
+def _float_sum(emit: Emitter, op: Instruction, a: str, b: str) -> str:
+    emit.count(2 if op.type == "f16x2" else 1)
+    if "f16" in op.type:
+        pairs = zip(unpack(emit, op, a, op.type), unpack(emit, op, b, op.type), strict=True)
+        return pack(emit, [shorten(emit, emit(f"fadd float {x}, {y}"), "f16") for x, y in pairs], "f16")
+    if op.type == "f64" or "shared" in op.flags:
+        return emit(f"fadd {llvm(op.type)} {a}, {b}")
+    a, b = (zero_below(emit, value, "f32", SMALLEST_NORMAL["f32"]) for value in (a, b))  # in global memory alone
+    return zero_below(emit, emit(f"fadd float {a}, {b}"), "f32", SMALLEST_NORMAL["f32"])
 
 
 def _updated(emit: Emitter, op: Instruction, old: str, operand: str, replacement: str = "") -> str:
@@ -81,9 +115,6 @@ def _updated(emit: Emitter, op: Instruction, old: str, operand: str, replacement
             return emit.select(wraps, op.type, 0, emit(f"add {type_} {old}, 1"))
         case "dec":  # zero wraps round to the largest value, which is never below the operand
             return emit.intrinsic("umin", op.type, emit(f"sub {type_} {old}, 1"), operand)
-    return emit(f"{'fadd' if op.type[0] == 'f' else update} {type_} {old}, {operand}")
-
-
-@define("membar fence", "", f"sc gl {_ORDERING}")
-def fence(emit: Emitter, op: Instruction) -> None:
-    """Every write is seen at once, so there is nothing to wait for."""
+        case "add" if op.type[0] == "f":
+            return _float_sum(emit, op, old, operand)
+    return emit(f"{update} {type_} {old}, {operand}")

@@ -14,6 +14,7 @@ SIGNED = "s16 s32 s64"
 INTEGERS = f"{SIGNED} u16 u32 u64"
 WORDS = "b16 b32 b64"
 FLOATS = "f32 f64"
+HALVES = "f16 f16x2 bf16 bf16x2"
 BYTES = "b8 s8 u8"
 
 
