@@ -1,7 +1,7 @@
 """The `gpu` check."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 import numpy as np
@@ -38,7 +38,8 @@ def check_gpu(trial: Trial) -> Result:
     ran = [launch for launch in trial.launches if launch.ran]
     if not ran and not evidence.findings:
         evidence.add(None, "no launch got as far as running, and the layer hid the error", status=Status.INCOMPLETE)
-    _show_coverage(evidence)
+    # A fault cuts its call short, so the lines that were executed would then say little.
+    (_show_faulty_lines if any(launch.faults for launch in trial.launches) else _show_coverage)(evidence)
     on_gpu = any(launch.device == "cuda" for launch in ran)
     evidence.unverified += ["never ran on a GPU"] * (not on_gpu)
     devices = "the GPU and the emulator, which agree" if on_gpu else "the emulator"
@@ -132,6 +133,16 @@ def _read_the_log(samples: dict[str, Sample], evidence: Evidence) -> None:
     evidence.tables.append(
         Table("Kernels", ("kernel", "device", "launches", "with a fault", "largest launch"), tuple(rows))
     )
+
+
+def _show_faulty_lines(evidence: Evidence) -> None:
+    marks: dict[tuple[str, str], set[int]] = defaultdict(set)
+    for launch in evidence.trial.launches:
+        for name, text, line in (source for fault in launch.faults for source in fault.sources):
+            marks[name, text].add(line)
+    for (name, text), lines in marks.items():
+        if text:
+            evidence.listings.append(Listing(f"{name}: the lines that a fault names", text, tuple(sorted(lines))))
 
 
 def _show_coverage(evidence: Evidence) -> None:

@@ -1,7 +1,7 @@
 """What a launch can do wrong."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -12,6 +12,8 @@ class Fault:
     details: tuple[str, ...] = ()
     #: The `file:line` places involved, which tell one fault from another.
     places: tuple[str, ...] = ()
+    #: The user's files that those places are in: name, text and line.
+    sources: tuple[tuple[str, str, int], ...] = field(default=(), repr=False, compare=False)
     #: Right kernels do this too, so it raises nothing.
     is_warning: bool = False
 

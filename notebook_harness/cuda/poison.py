@@ -22,9 +22,8 @@ def word(which: int) -> int:
 
 
 def telling_width(dtype: str, itemsize: int) -> int:
-    """How many bytes of the pattern show that an element is unwritten. 0 for integers that hold it too often by chance."""
-    narrow_integer = itemsize < 4 and "int" in dtype
-    return itemsize if itemsize in (1, 2, 4, 8) and not narrow_integer and "float8" not in dtype else 0
+    """How many bytes of the pattern mark an unwritten element. 0 for types that hold it too often by chance."""
+    return itemsize if itemsize in (4, 8) or dtype in ("float16", "bfloat16", "bool") else 0
 
 
 def empty(shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The runtime's fault records, in words."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -71,7 +72,9 @@ class Diagnosis:
             sides.append(self._side(other, record.other_thread, record.other_block, other_action))
         details = (*(line for _, line in sides), *notes)
         places = tuple(sorted(place for place, _ in sides))
-        return Fault(kind, f"{headline} in {self.launch.kernel.name}", details, places, record.kind >= C.FIRST_WARNING)
+        kernel = self.launch.kernel
+        sources = tuple((Path(s.file).name, kernel.text_of(s.file), s.line) for s in (site, other)[: len(sides)])
+        return Fault(kind, f"{headline} in {kernel.name}", details, places, sources, record.kind >= C.FIRST_WARNING)
 
     def _side(self, site: Site, thread: int, started: int, action: str) -> tuple[str, str]:
         place, text = self.launch.kernel.quote(site.file, site.line)
