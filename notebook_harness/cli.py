@@ -1,11 +1,14 @@
 """The `notebook-harness` command. Exit status: 0 all ok, 1 not ok, 2 a wrong call."""
 
 import functools
+import os
+import secrets
 import signal
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import chdir, contextmanager
 from pathlib import Path
+from shlex import quote
 from typing import Annotated
 
 import rich
@@ -14,11 +17,15 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from rich.text import Text
 
 from notebook_harness.core.summary import Summary
-from notebook_harness.cuda.session import choose_device
-from notebook_harness.errors import UsageError
-from notebook_harness.runs import workers
+from notebook_harness.cuda.session import DEVICES, choose_device
+from notebook_harness.errors import UsageError, unknown
+from notebook_harness.runs import cluster, workers
 from notebook_harness.runs.doctor import diagnose
 from notebook_harness.runs.limits import DEFAULT_SECONDS, Limits
+from notebook_harness.runs.nightly.archive import Archive
+from notebook_harness.runs.nightly.night import Night
+from notebook_harness.runs.nightly.settings import DEFAULT_EXTRA_CASES, Settings
+from notebook_harness.runs.nightly.summary import since
 from notebook_harness.runs.planning import INDEX, check_in, make_plan
 from notebook_harness.runs.reports import alone_in, write_reports
 from notebook_harness.runs.request import Request
@@ -50,6 +57,11 @@ Memory = Annotated[
     typer.Option(min=0.01, metavar="GIB", help="The memory limit of a layer. Default: half the machine's."),
 ]
 Template = Annotated[Path | None, typer.Option(metavar="FILE.ipynb", help="Your own notebook, to run for each layer.")]
+Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run the notebooks on this Dask cluster.")]
+Send = Annotated[
+    list[str] | None, typer.Option(metavar="GLOB", help="More files that the cluster's workers need. Repeatable.")
+]
+_CHANGES_PRINTED = 40
 
 
 def _say(text: str) -> None:
@@ -98,6 +110,21 @@ def _names(checks: str | None) -> list[str] | None:
     return None if checks is None else [name.strip() for name in checks.split(",") if name.strip()]
 
 
+def _checked_device(device: str | None, scheduler: str | None) -> str | None:
+    """On a cluster, whether there is a GPU is for the workers to say."""
+    if not scheduler:
+        choose_device(device)
+    elif (device := device or os.environ.get("NOTEBOOK_HARNESS_DEVICE") or None) not in (None, *DEVICES):
+        raise unknown("device", device, DEVICES)
+    return device
+
+
+def _runner(jobs: int | None, scheduler: str | None, opened: Sequence[str], send: list[str] | None) -> workers.Runner:
+    if scheduler:
+        return functools.partial(cluster.run_on_cluster, address=scheduler, opened=opened, send=send or ())
+    return functools.partial(workers.run_locally, count=jobs or workers.default_count())
+
+
 @app.command()
 def check(
     targets: Targets = None,
@@ -132,19 +159,93 @@ def report(
     timeout: Timeout = None,
     memory: Memory = None,
     template: Template = None,
+    scheduler: Scheduler = None,
+    send: Send = None,
 ) -> None:
     """Execute a report notebook for each layer, and write .ipynb, .html and .json, with an index."""
     limits = Limits(timeout or DEFAULT_SECONDS, memory)
     with _running():
-        choose_device(device)
+        overrides = Request("", None, seed, _names(checks), case, _checked_device(device, scheduler))
         with Sandbox(limits) as sandbox:
-            overrides = Request("", None, seed, _names(checks), case, device)
             plan = make_plan(sandbox, targets or [], overrides, limits, template)
-        runner = functools.partial(workers.run_locally, count=jobs or workers.default_count())
         with alone_in(out, _say), _progress(len(plan.jobs)) as finished:
-            summaries = write_reports(plan.jobs, out, runner, finished)
+            summaries = write_reports(plan.jobs, out, _runner(jobs, scheduler, plan.opened, send), finished)
     _say(f"{sum(summary.ok for summary in summaries)} of {len(summaries)} ok: {out / INDEX}.html")
     raise typer.Exit(0 if all(summary.ok for summary in summaries) else 1)
+
+
+@app.command()
+def nightly(
+    targets: Targets = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Where the runs and their history are kept.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Finish the last run, and start no new one.")] = False,
+    keep: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Remove the reports of all but the newest N runs.")
+    ] = None,
+    jobs: Jobs = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="Default: a new one, which the run records.")] = None,
+    extra_cases: Annotated[
+        int | None, typer.Option(min=0, help=f"Random cases beyond the usual sweep. Default: {DEFAULT_EXTRA_CASES}.")
+    ] = None,
+    checks: Checks = None,
+    device: Device = None,
+    timeout: Timeout = None,
+    memory: Memory = None,
+    template: Template = None,
+    scheduler: Scheduler = None,
+    send: Send = None,
+) -> None:
+    """Run a deeper sweep on a new seed, replay earlier failures, and report what changed.
+
+    Defaults come from [tool.notebook-harness] in pyproject.toml.
+    """
+    with _running():
+        settings = Settings.read(
+            targets=targets or None,
+            out=out,
+            keep=keep,
+            jobs=jobs,
+            extra_cases=extra_cases,
+            device=device,
+            timeout=timeout,
+            memory=memory,
+            template=template,
+            scheduler=scheduler,
+            send=send or None,
+            checks=_names(checks),
+        )
+        if settings.out is None:
+            raise UsageError('nightly needs a folder: give --out DIR, or set out = "DIR" in [tool.notebook-harness]')
+        archive = Archive(settings.out)
+        with alone_in(archive.folder, _say):
+            night = Night.latest(archive) if resume else _start_night(archive, settings, seed)
+            left = len(night.unfinished_jobs())
+            _say(f"run {night.run}, seed {night.seed}: {left} of {len(night.jobs)} layers to do")
+            try:
+                with _progress(left) as finished:
+                    night.work(_runner(settings.jobs, settings.scheduler, night.opened, settings.send), finished)
+                history, changes = night.conclude()
+            except BaseException:
+                typer.echo(
+                    f"To finish this run: notebook-harness nightly --resume --out {quote(str(archive.folder))}",
+                    err=True,
+                )
+                raise
+            if settings.keep:
+                archive.prune(settings.keep)
+    listed = [str(change) for change in changes[:_CHANGES_PRINTED]] or ["nothing"]
+    _say("\n  ".join([f"{since(history)}:", *listed, *["…"] * (len(changes) > _CHANGES_PRINTED)]))
+    _say(f"{history[-1].verdict}: {archive.folder / INDEX}.html")
+    raise typer.Exit(0 if history[-1].ok else 1)
+
+
+def _start_night(archive: Archive, settings: Settings, seed: int | None) -> Night:
+    seed = secrets.randbelow(2**31) if seed is None else seed
+    limits, device = Limits(settings.timeout, settings.memory), _checked_device(settings.device, settings.scheduler)
+    overrides = Request("", None, seed, settings.checks, None, device, extra_cases=settings.extra_cases)
+    with chdir(settings.folder), Sandbox(limits) as sandbox:
+        plan = make_plan(sandbox, settings.targets or [], overrides, limits, settings.template, forgiving=True)
+    return Night.start(archive, plan, seed)
 
 
 @app.command("list")

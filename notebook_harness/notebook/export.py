@@ -35,6 +35,14 @@ def assemble(entries: Iterable[tuple[str, str, list[dict[str, Any]]]]) -> Notebo
     return v4.new_notebook(cells=cells, metadata={"kernelspec": _KERNEL, "language_info": {"name": "python"}})
 
 
+def filled(template: NotebookNode, parameters: dict[str, Any], outputs: list[dict[str, Any]]) -> NotebookNode:
+    """A template with these parameters, and with the outputs that its last code cell gives for them."""
+    first, *_, last = (cell for cell in template.cells if cell.cell_type == "code")
+    first.source = "\n".join(f"{name} = {value!r}" for name, value in parameters.items())
+    last.outputs = [nbformat.from_dict(output) for output in outputs]
+    return template
+
+
 def to_text(notebook: NotebookNode) -> str:
     return str(nbformat.writes(notebook))
 

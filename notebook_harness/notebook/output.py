@@ -67,6 +67,8 @@ class NotebookOutput:
         self.display = in_jupyter() if display is None else display
         #: Whether the saved notebook gets a table of contents.
         self.contents = True
+        #: The outputs that a running notebook shows, or would have shown.
+        self.displayed: list[dict[str, Any]] = []
         self._entries: list[_Entry | _Attachment] = []
         self._headings: list[tuple[int, str, str]] = []
         self._anchors: set[str] = set()
@@ -221,6 +223,7 @@ class NotebookOutput:
             self._show({"text/html": attachment.link(self._home()), "text/plain": attachment.address(self._home())})
 
     def _show(self, data: Bundle) -> None:
+        self.displayed.append(_display_data(data))
         if self.display:
             from IPython.display import display
 

@@ -15,6 +15,7 @@ from notebook_harness.notebook.output import REPORT_VARIABLE, NotebookOutput
 from notebook_harness.notebook.sections import write_report
 from notebook_harness.runs import journal
 from notebook_harness.runs.limits import Guard, Limits
+from notebook_harness.validation.environment import processor
 
 _NO_RECORD = "the notebook ended without showing a report: it called sys.exit(), or its template lacks show(report)"
 
@@ -34,6 +35,8 @@ class Job:
     stem: str = ""
     #: Why the job can't run at all, such as a target that fails to import.
     broken: str = ""
+    #: Variables to set for the kernel.
+    environment: dict[str, str] = field(default_factory=dict)
 
     @property
     def target(self) -> str:
@@ -50,6 +53,8 @@ class Outcome:
     summary: Summary
     #: By what follows the stem in their names. They come back as content, since a worker may share no disk.
     files: dict[str, bytes]
+    #: Of the machine that ran the job. Times are compared only on like machines.
+    processor: str = field(default_factory=processor)
 
 
 def execute(job: Job, abandoned: Callable[[], bool] | None = None) -> Outcome:
@@ -62,7 +67,8 @@ def execute(job: Job, abandoned: Callable[[], bool] | None = None) -> Outcome:
     with tempfile.TemporaryDirectory(prefix="nh") as folder:
         scratch, stem = Path(folder), job.stem or safe_stem(job.name)
         saved, notes, beside = scratch / "executed.ipynb", scratch / "journal", scratch / "files"
-        guard = Guard(scratch, job.limits, {journal.VARIABLE: str(notes), REPORT_VARIABLE: f"{beside / stem}.ipynb"})
+        variables = {**job.environment, journal.VARIABLE: str(notes), REPORT_VARIABLE: f"{beside / stem}.ipynb"}
+        guard = Guard(scratch, job.limits, variables)
         with _stopping_when(abandoned, guard):
             template = shipped("templates") / job.template
             cause = run_notebook(template, saved, job.parameters, guard, folder=job.parameters.get("folder"))

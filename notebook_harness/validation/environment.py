@@ -1,9 +1,13 @@
 """Where a validation ran."""
 
 import contextlib
+import functools
+import os
 import platform
+import re
 import sys
 from importlib import metadata
+from pathlib import Path
 
 from notebook_harness.cuda import gpu
 from notebook_harness.cuda.session import LaunchRecord
@@ -15,6 +19,13 @@ def device_used(launches: list[LaunchRecord]) -> str:
     if any(launch.device == "cuda" for launch in launches):
         return gpu.name()
     return EMULATOR if launches else ""
+
+
+@functools.cache
+def processor() -> str:
+    listing = Path("/proc/cpuinfo")
+    model = re.search(r"^model name\s*: (.+)", listing.read_text(), re.MULTILINE) if listing.exists() else None
+    return f"{model[1] if model else platform.processor() or platform.machine()}, {os.cpu_count()} cores"
 
 
 def versions(with_cuda: bool) -> dict[str, str]:

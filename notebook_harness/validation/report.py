@@ -14,6 +14,9 @@ from notebook_harness.files import write_atomically
 if TYPE_CHECKING:
     import pandas as pd
 
+    from notebook_harness.notebook.explorer import Explorer
+    from notebook_harness.validation.failure import Failure
+
 _SUFFIXES = (".ipynb", ".html", ".json")
 
 
@@ -65,6 +68,28 @@ class Report:
         return "\n".join(lines + [f"unverified: {item}" for item in self.unverified])
 
     __repr__ = __str__
+
+    def failing_cases(self, check: str | None = None) -> list["Failure"]:
+        """Of one check, or of all. Within a check the smallest case comes first, and known failures last."""
+        from notebook_harness.notebook.tensors import smallest_first
+        from notebook_harness.validation.failure import Failure
+
+        results = [self[check]] if check else sorted(self.results, key=lambda result: not result.status.is_failure)
+        return [Failure(r.check, finding, self.spec, self.device) for r in results for finding in smallest_first(r)]
+
+    def failure(self, check: str | None = None, case: str | None = None) -> "Failure":
+        """The smallest failing case, or the one with this id: its arrays, and `rerun()`."""
+        if not (failures := self.failing_cases(check)):
+            raise UsageError(f"no case failed in {f'the {check} check of ' * bool(check)}{self.name}")
+        if chosen := [failure for failure in failures if case in (None, failure.case, failure.case.replace(",", " "))]:
+            return chosen[0]
+        raise unknown("failing case", case, dict.fromkeys(failure.case for failure in failures))
+
+    def explore(self) -> "Explorer":
+        """Widgets, for Jupyter: pick a check and a case, slice its arrays, and see a kernel's faulty lines."""
+        from notebook_harness.notebook.explorer import Explorer
+
+        return Explorer(self.summary)
 
     def raise_for_failures(self) -> None:
         """Raises AssertionError, with the diagnosis, unless the report is ok."""

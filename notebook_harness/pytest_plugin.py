@@ -1,0 +1,91 @@
+"""`@nh.parametrize_checks`: one pytest test per layer and check."""
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import pytest
+
+from notebook_harness.core.result import Result, Status
+from notebook_harness.core.spec import Spec
+from notebook_harness.errors import UsageError
+from notebook_harness.runs import targets
+from notebook_harness.runs.nightly.digest import passed_unexpectedly
+from notebook_harness.validation.report import Report
+from notebook_harness.validation.validate import run, selected_checks
+
+Test = Callable[..., Any]
+
+
+class Check:
+    """One check of one spec. Calling it gives the `Result`, or ends the test as pytest's own outcomes do."""
+
+    def __init__(self, spec: Spec, name: str, report: Callable[[], Report]) -> None:
+        self.spec, self.name, self._report, self.called = spec, name, report, False
+
+    def __repr__(self) -> str:
+        return f"Check({self.spec.title!r}, {self.name!r})"
+
+    def __call__(self, spec: Spec | None = None) -> Result:
+        __tracebackhide__ = True
+        if spec not in (None, self.spec):
+            raise UsageError(f"this check belongs to {self.spec.title}: call it with no argument")
+        self.called, result = True, self._report()[self.name]
+        if result.status.is_failure:
+            pytest.fail(f"{self.spec.title}: {result}", pytrace=False)
+        if result.status == Status.SKIPPED:
+            pytest.skip(result.headline)
+        if result.status == Status.XFAILED:
+            pytest.xfail(result.headline.removeprefix("known: "))
+        if passed_unexpectedly(result):
+            warnings.warn(f"{self.spec.title}: {self.name} is listed in expect=, but it passed", stacklevel=2)
+        return result
+
+
+def parametrize_checks(specs: Spec | str | Iterable[Spec | str], device: str | None = None) -> Callable[[Test], Test]:
+    """Takes specs, or targets as the command line does. Each is validated once, by the first of its tests to run.
+
+    The test may take `check` and call it, and may take `spec`. If it doesn't call `check`, that follows its body.
+    """
+    checks = []
+    for spec, target in _resolved([specs] if isinstance(specs, Spec | str) else specs):
+        # The checks share one run, since `gpu` also judges the launches that the others make.
+        report = functools.cache(functools.partial(run, spec, device, target))
+        checks += [pytest.param(Check(spec, c, report), id=f"{spec.title}-{c}") for c in selected_checks(spec)]
+    if not checks:
+        raise UsageError("parametrize_checks was given no spec, so it would test nothing")
+
+    def decorate(test: Test) -> Test:
+        own = inspect.signature(test).parameters
+
+        @functools.wraps(test)
+        def checked(*arguments: Any, check: Check, **fixtures: Any) -> None:
+            __tracebackhide__ = True
+            offered, check.called = {"check": check, "spec": check.spec}, False
+            test(*arguments, **fixtures, **{name: value for name, value in offered.items() if name in own})
+            if not check.called:
+                check()
+
+        others = [parameter for name, parameter in own.items() if name not in ("check", "spec")]
+        vars(checked)["__signature__"] = inspect.Signature(
+            [*others, inspect.Parameter("check", inspect.Parameter.KEYWORD_ONLY)]
+        )
+        return pytest.mark.parametrize("check", checks)(checked)
+
+    return decorate
+
+
+def _resolved(items: Iterable[Spec | str]) -> Iterable[tuple[Spec, str]]:
+    if not isinstance(items, Iterable):
+        raise UsageError("parametrize_checks needs the specs, as in @nh.parametrize_checks([spec, other])")
+    for item in items:
+        if isinstance(item, str):
+            yield from ((found.spec, found.text) for found in targets.resolve(item))
+        elif isinstance(item, Spec):
+            yield item, ""
+        else:
+            raise UsageError(
+                f'parametrize_checks takes nh.Spec(layer, inputs), or a target such as "gelu"; got {item!r}'
+            )

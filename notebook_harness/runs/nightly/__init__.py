@@ -1,0 +1,1 @@
+"""Nightly runs: their folders, their history, and what changed."""

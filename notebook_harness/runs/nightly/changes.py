@@ -1,0 +1,157 @@
+"""What changed since the last run."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from statistics import median
+
+from notebook_harness.core.result import Status
+from notebook_harness.runs.journal import WHOLE_RUN
+from notebook_harness.runs.nightly.digest import CheckDigest, LayerDigest, RunDigest
+
+#: Earlier runs whose errors and times set what is usual.
+_BASELINE = 10
+#: Each night has another seed, so the worst error wanders. Errors far below what is allowed wander the most.
+_ERROR_GROWTH, _ERROR_FLOOR = 4, 0.05
+#: A slowdown must pass the slowest earlier night by a factor, which is larger until the nights show their own noise,
+#: and then by some spreads of the repeats.
+_SETTLED, _SLOWDOWN, _EARLY_SLOWDOWN, _SPREADS, _CLOCK_NOISE = 3, 1.25, 2.0, 3, 2e-5
+_REFERENCE, _ON_CPU = "reference ", " on CPU"
+
+
+class Kind(StrEnum):
+    """The worst first."""
+
+    FAILING = "newly failing"
+    GONE = "gone"
+    SKIPPED = "newly skipped"
+    ERROR = "error grown"
+    SLOWER = "slower"
+    KNOWN = "now a known failure"
+    SURPRISE = "known failure passes"
+    FIXED = "fixed"
+    NEW = "new"
+    VERSIONS = "versions differ"
+
+
+@dataclass(frozen=True)
+class Change:
+    kind: Kind
+    detail: str
+    #: Empty for a change in the whole run.
+    target: str = ""
+    layer: str = ""
+    check: str = ""
+
+    def __str__(self) -> str:
+        where = ", ".join(filter(None, (self.layer, self.check)))
+        return ": ".join(filter(None, (self.kind, where, self.detail)))
+
+
+def find_changes(history: Sequence[RunDigest]) -> list[Change]:
+    """In the last of these runs. A layer that missed a run is compared with the last run that had it."""
+    *earlier, now = history
+    found = []
+    for target, layer in now.layers.items():
+        past = [run.layers[target] for run in earlier if target in run.layers]
+        listed = [*_statuses(layer, past), *_errors(layer, past), *_slowdowns(layer, past)]
+        if earlier and target not in earlier[-1].layers and layer.ok:
+            listed.append((Kind.NEW, "", "back after a run without it" if past else "its first run"))
+        found += [Change(kind, detail, target, layer.name, check) for kind, check, detail in listed]
+    if earlier:
+        found += [*_gone(earlier[-1], now), *_versions(earlier[-1], now)]
+    return sorted(found, key=lambda change: list(Kind).index(change.kind))
+
+
+def _statuses(layer: LayerDigest, past: list[LayerDigest]) -> Iterator[tuple[Kind, str, str]]:
+    before = past[-1].checks if past else {}
+    for name in {**before, **layer.checks}:
+        if change := _transition(name, before.get(name), layer.checks.get(name)):
+            yield change[0], name, change[1]
+    if not layer.ok and not any(c.status.is_failure for c in layer.checks.values()) and (not past or past[-1].ok):
+        yield Kind.FAILING, "", "nothing passed"
+
+
+def _transition(name: str, old: CheckDigest | None, new: CheckDigest | None) -> tuple[Kind, str] | None:
+    was = old.status if old else None
+    if new is None:
+        if name == WHOLE_RUN:
+            return Kind.FIXED, "it runs to its end again"
+        return None if was == Status.SKIPPED else (Kind.SKIPPED, f"not run; it was {was}")
+    if new.surprising:
+        return Kind.SURPRISE, "it is listed in expect=, but it passed"
+    if new.status == was:
+        return None
+    if new.status.is_failure:
+        return Kind.FAILING, f"{new.status}{f', was {was}' * bool(was)}: {new.headline}"
+    if was is None:
+        return None
+    if new.status == Status.SKIPPED:
+        return Kind.SKIPPED, f"was {was}: {new.headline}"
+    if new.status == Status.XFAILED:
+        return Kind.KNOWN, f"was {was}: {new.headline}"
+    return (Kind.NEW, "it was skipped, and now passes") if was == Status.SKIPPED else (Kind.FIXED, f"was {was}")
+
+
+def _errors(layer: LayerDigest, past: list[LayerDigest]) -> Iterator[tuple[Kind, str, str]]:
+    for name, check in layer.checks.items():
+        before = [old for run in past if (old := run.checks.get(name)) and old.status == Status.PASSED]
+        usual = max((old.error for old in before[-_BASELINE:] if old.error is not None), default=None)
+        if check.status != Status.PASSED or check.error is None or usual is None:
+            continue
+        if check.error > max(_ERROR_GROWTH * usual, _ERROR_FLOOR):
+            yield Kind.ERROR, name, f"{check.error:.2g} of the allowed error, up from at most {usual:.2g}"
+
+
+def _slowdowns(layer: LayerDigest, past: list[LayerDigest]) -> Iterator[tuple[Kind, str, str]]:
+    """Only the worst. Even tonight's fastest repeat must be slow."""
+    alike = [run for run in past if run.processor == layer.processor and run.times][-_BASELINE:]
+    load, found = _load(layer, alike), []
+    for label, time in layer.times.items():
+        before = [run.times[label] for run in alike if label in run.times]
+        if not before or label.startswith(_REFERENCE):
+            continue
+        factor = (_SLOWDOWN if len(before) >= _SETTLED else _EARLY_SLOWDOWN) * (load if label.endswith(_ON_CPU) else 1)
+        noise = _SPREADS * max(time.spread, median(old.spread for old in before)) + _CLOCK_NOISE
+        if time.fastest > factor * max(old.median for old in before) + noise:
+            usual = max(median(old.median for old in before), 1e-9)
+            found.append((time.median / usual, label, time.median, usual))
+    if found:
+        ratio, label, tonight, usual = max(found)
+        yield Kind.SLOWER, "performance", f"{ratio:.1f}×, {tonight * 1e3:.3g} ms from {usual * 1e3:.3g} ms: {label}"
+
+
+def _load(layer: LayerDigest, alike: list[LayerDigest]) -> float:
+    """How much slower than usual the machine was, by the time that the reference took."""
+    ratios = [
+        time.median / run.times[label].median
+        for label, time in layer.times.items()
+        for run in alike
+        if label.startswith(_REFERENCE) and label in run.times and run.times[label].median
+    ]
+    return max(1.0, median(ratios)) if ratios else 1.0
+
+
+def _gone(last: RunDigest, now: RunDigest) -> Iterator[Change]:
+    files = {target.partition(":")[0] for target in now.layers}
+    for target, layer in last.layers.items():
+        if target in now.layers:
+            continue
+        if target in files and list(layer.checks) == [WHOLE_RUN]:
+            yield Change(Kind.FIXED, "it imports again", layer=layer.name)
+        else:
+            yield Change(Kind.GONE, f"{target} was in run {last.run}", layer=layer.name)
+
+
+def _versions(last: RunDigest, now: RunDigest) -> Iterator[Change]:
+    def setting(layer: LayerDigest) -> dict[str, str]:
+        return {**layer.versions, "device": layer.device, "processor": layer.processor}
+
+    pairs = [(setting(last.layers[key]), setting(layer)) for key, layer in now.layers.items() if key in last.layers]
+    differences = {
+        f"{name} {old[name]} → {new[name]}"
+        for old, new in pairs
+        for name in old
+        if old[name] and new.get(name) and old[name] != new[name]
+    }
+    yield from (Change(Kind.VERSIONS, difference) for difference in sorted(differences))

@@ -1,0 +1,119 @@
+"""The little that history keeps of each run."""
+
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from notebook_harness.core.result import Result, Status
+from notebook_harness.core.summary import Summary
+
+_LONGEST_MESSAGE = 4000
+_LARGEST_ERROR = 1e300
+
+
+def passed_unexpectedly(result: Result) -> bool:
+    return result.status == Status.PASSED and any("listed in expect=" in note for note in result.notes)
+
+
+@dataclass(frozen=True)
+class Time:
+    """In seconds."""
+
+    median: float
+    spread: float
+    fastest: float
+
+
+@dataclass(frozen=True)
+class CheckDigest:
+    status: Status
+    #: Empty for a pass.
+    message: str = ""
+    #: The worst error over allowed error. None if nothing was compared.
+    error: float | None = None
+    #: It is listed in `expect`, and yet it passed.
+    surprising: bool = False
+    seconds: float = 0.0
+
+    @classmethod
+    def of(cls, result: Result) -> Self:
+        passed = result.status == Status.PASSED
+        worst = max((comparison.ratio for comparison in result.comparisons), default=None)
+        return cls(
+            result.status,
+            "" if passed else result.message[:_LONGEST_MESSAGE],
+            None if worst is None else float(f"{min(_LARGEST_ERROR, worst):.3g}"),
+            passed_unexpectedly(result),
+            round(result.seconds, 3),
+        )
+
+    @property
+    def headline(self) -> str:
+        return self.message.partition("\n")[0]
+
+
+@dataclass(frozen=True)
+class LayerDigest:
+    name: str
+    stem: str
+    ok: bool
+    checks: dict[str, CheckDigest]
+    #: Where kernels ran, if any did, and the processor of that machine.
+    device: str = ""
+    processor: str = ""
+    versions: dict[str, str] = field(default_factory=dict)
+    #: By "subject case on device", such as "forward batch=4,float32,normal on CPU".
+    times: dict[str, Time] = field(default_factory=dict)
+    only_measured: bool = False
+
+    @classmethod
+    def of(cls, summary: Summary, stem: str, processor: str) -> Self:
+        checks = {result.check: CheckDigest.of(result) for result in summary.results}
+        times = {
+            f"{t.subject} {t.case} on {t.device}": Time(*(float(f"{s:.3g}") for s in (t.median, t.spread, t.fastest)))
+            for result in summary.results
+            for t in result.timings
+            if not t.part
+        }
+        setting = (summary.device, processor, summary.versions)
+        return cls(summary.name, stem, summary.ok, checks, *setting, times, summary.only_measured)
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> Self:
+        checks = {name: CheckDigest(**{**c, "status": Status(c["status"])}) for name, c in record["checks"].items()}
+        return cls(**{**record, "checks": checks, "times": {name: Time(**t) for name, t in record["times"].items()}})
+
+    @property
+    def error(self) -> float | None:
+        """The worst among the checks that passed."""
+        passed = (check.error for check in self.checks.values() if check.status == Status.PASSED)
+        return max((error for error in passed if error is not None), default=None)
+
+
+@dataclass(frozen=True)
+class RunDigest:
+    #: Its number and date, such as "0012_2026-03-14".
+    run: str
+    started: str
+    seed: int
+    #: By target.
+    layers: dict[str, LayerDigest]
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> Self:
+        layers = {target: LayerDigest.from_json(layer) for target, layer in record["layers"].items()}
+        return cls(record["run"], record["started"], record["seed"], layers)
+
+    @property
+    def number(self) -> int:
+        return int(self.run.partition("_")[0])
+
+    @property
+    def ok(self) -> bool:
+        return all(layer.ok for layer in self.layers.values())
+
+    @property
+    def verdict(self) -> str:
+        good = [layer for layer in self.layers.values() if layer.ok]
+        unverified = sum(layer.only_measured for layer in good)
+        caveat = f"; {unverified} were measured, but NOT VERIFIED" * bool(unverified)
+        return f"{len(good) - unverified} of {len(self.layers)} layers are ok{caveat}"
