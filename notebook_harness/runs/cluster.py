@@ -136,6 +136,6 @@ def _own_gpu(count: int) -> Iterator[dict[str, str]]:
         free = [name for name in names if name not in _busy_gpus][:1] or names[:1]
         _busy_gpus.update(free)
     try:
-        yield {"CUDA_VISIBLE_DEVICES": name for name in free}
+        yield {"CUDA_VISIBLE_DEVICES": free[0]} if free else {}
     finally:
         _busy_gpus.difference_update(free)

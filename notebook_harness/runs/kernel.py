@@ -98,7 +98,7 @@ class _Client(PapermillNotebookClient):
             if self._displayed > _DISPLAYED_LIMIT:
                 self._guard.stop("it displayed more than a notebook can hold, and was stopped")
                 self._display_id_map.clear()
-                del outs[_OUTPUTS_KEPT:]
+                outs[:] = [output for output in outs[:_OUTPUTS_KEPT] if len(str(output)) < _PRINTED_KEPT]
                 return None
         return super().output(outs, msg, display_id, cell_index)
 

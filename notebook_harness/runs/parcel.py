@@ -19,7 +19,8 @@ _PATHS = ("target", "inputs", "pairs")
 
 def pack(jobs: Sequence[Job], opened: Sequence[str], patterns: Sequence[str]) -> bytes:
     """The source files under the jobs' folder, the files there that were `opened` or match, and the template."""
-    files = {_TEMPLATE: Path(job.template) for job in jobs if Path(job.template).is_absolute()}
+    own = next((Path(job.template) for job in jobs if Path(job.template).is_absolute()), None)
+    files = {_TEMPLATE: own} if own else {}
     if root := next((Path(job.parameters["folder"]) for job in jobs if job.parameters.get("folder")), None):
         read = {path for path in map(Path, opened) if path.is_relative_to(root) and _is_plain(path, root)}
         chosen = {*_sources(root), *read, *(path for job in jobs for path in _named(job, root))}

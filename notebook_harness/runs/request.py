@@ -40,6 +40,8 @@ class Request:
 
     def applied_to(self, spec: Spec) -> Spec:
         overrides: dict[str, Any] = {"seed": self.seed, "checks": self.checks, "case": self.case}
+        if hasattr(spec, "extra_cases"):
+            overrides["extra_cases"] = self.extra_cases
         return replace(spec, **{option: value for option, value in overrides.items() if value is not None})
 
     def validate(self, spec: Spec | None = None) -> Report:

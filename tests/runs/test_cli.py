@@ -35,6 +35,9 @@ def cli(tmp_path, monkeypatch):
         ("check gelu --case nonsense", "not a case id"),
         ("report gelu --device cuda", "needs a GPU, but there is none"),
         ("report gelu --out bare.py", "bare.py"),
+        ("report gelu --template bare.py", "the template bare.py can't be read"),
+        ("nightly gelu", "give --out DIR"),
+        ("nightly --resume --out out", "no run to resume"),
     ],
 )
 def test_a_wrong_call_exits_2_with_the_cause(cli, arguments, message):
@@ -65,6 +68,36 @@ def test_the_rerun_line_reproduces_the_failure(cli):
     again = cli(*shlex.split(rerun)[2:])
     assert again.exit_code == 1
     assert lines[lines.index(rerun) - 2] in again.stdout
+
+
+FALLING = """
+import ctypes, os, numpy as np, notebook_harness as nh
+def backward(grad, x):
+    ctypes.string_at(0)
+falls = nh.Spec(nh.Function(np.sin, backward), [("batch",)], checks=["reference", "differential"], name="falls")
+ends = nh.Spec(lambda x: os._exit(0), [("batch",)], checks=["batch"], name="ends")
+good = nh.Spec(np.cos, [("batch",)], checks=["batch"])
+"""
+
+
+def test_check_outlives_a_layer_that_kills_its_process(cli, tmp_path):
+    (tmp_path / "falling.py").write_text(FALLING)
+    (tmp_path / "ending.py").write_text("import os\nos._exit(0)")
+    done = cli("check", "ending.py", "falling.py")
+    assert done.exit_code == 1
+    assert "importing ending.py failed: the process ended itself with exit status 0" in done.stdout
+    assert "falls is NOT OK: 1 passed, 1 crashed" in done.stdout
+    assert "in backward at falling.py:4" in done.stdout
+    assert "rerun: notebook-harness check falling.py:falls --checks differential --case batch=" in done.stdout
+    assert "ends is NOT OK" in done.stdout
+    assert "cos is ok" in done.stdout
+
+
+def test_check_stops_a_target_that_hangs_as_it_is_imported(cli, tmp_path):
+    (tmp_path / "hanging.py").write_text("import time\ntime.sleep(1000)")
+    done = cli("check", "hanging.py", "--timeout", "1")
+    assert done.exit_code == 1
+    assert "still running after 1 s" in done.stdout
 
 
 def test_list_shows_each_built_in_with_its_formula(cli):

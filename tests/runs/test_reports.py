@@ -1,22 +1,15 @@
 import json
+import subprocess
+import sys
 
 import nbformat
-import pytest
 from nbclient import NotebookClient
 
 import notebook_harness as nh
 from notebook_harness.notebook.export import stored_summary
+from notebook_harness.runs.execution import Job, execute
 from notebook_harness.runs.kernel import kernel_manager
 from notebook_harness.runs.limits import Guard, Limits
-
-UNRULY = """
-import os, time, numpy as np, notebook_harness as nh
-specs = [
-    nh.Spec(lambda x: os._exit(0), [("batch",)], name="dies"),
-    nh.Spec(np.sin, [("batch",)], name="../<i>{index}"),
-]
-hangs = nh.Spec(lambda x: time.sleep(1000), [("batch",)], name="hangs")
-"""
 
 
 def without_times(summary):
@@ -54,22 +47,31 @@ def test_reports_are_written_rerun_alike_and_open_offline(command, browser, tmp_
     assert without_times(stored_summary(notebook)) == without_times(nh.Report.load(out / "softmax_faulty.json").summary)
 
 
-@pytest.fixture
-def unruly(tmp_path):
-    (tmp_path / "unruly.py").write_text(UNRULY)
-    return tmp_path
+def test_a_hung_kernel_is_stopped(tmp_path):
+    (tmp_path / "hangs.py").write_text("import time\ntime.sleep(1000)")
+    outcome = execute(Job("hangs", {"target": "hangs.py", "folder": str(tmp_path)}, limits=Limits(seconds=3)))
+    assert [result.status for result in outcome.summary.results] == ["crashed"]
+    assert b"still running after 3 s" in outcome.files[".html"]
 
 
-def test_a_dead_kernel_is_a_crash_and_the_rest_finish(command, unruly):
-    assert command("report", "unruly.py:specs", "--jobs", 1, cwd=unruly).returncode == 1
-    dead = nh.Report.load(unruly / "reports" / "dies.ipynb")
-    assert {result.status for result in dead.results} == {"crashed"}
-    assert "exit status 0" in (unruly / "reports" / "dies.html").read_text()
-    assert nh.Report.load(unruly / "reports" / "i_index.json").ok
-    assert "../&lt;i&gt;{index}" in (unruly / "reports" / "index.html").read_text()
+def test_a_template_that_shows_no_report_is_a_crash(tmp_path):
+    cells = [nbformat.v4.new_code_cell("import sys; sys.exit(0)", metadata={"tags": ["parameters"]})]
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), tmp_path / "{mine}.ipynb")
+    summary = execute(Job("quiet", {}, str(tmp_path / "{mine}.ipynb"), checks=("batch",))).summary
+    assert not summary.ok
+    assert "without showing a report" in summary.results[0].message
 
 
-def test_a_hung_kernel_is_stopped(command, unruly):
-    done = command("report", "unruly.py:hangs", "--timeout", 3, cwd=unruly)
-    assert done.returncode == 1
-    assert "still running after 3 s" in done.stdout
+def test_the_layer_template_runs_with_plain_papermill(root, tmp_path):
+    words = [
+        root / "templates" / "layer.ipynb",
+        tmp_path / "gelu.ipynb",
+        "-p",
+        "target",
+        "gelu",
+        "-y",
+        "checks: [batch]",
+    ]
+    subprocess.run([sys.executable, "-m", "papermill", *words], check=True, capture_output=True)
+    report = nh.Report.load(tmp_path / "gelu.ipynb")
+    assert (report.name, report.ok, [result.check for result in report.results]) == ("gelu", True, ["batch"])

@@ -1,7 +1,8 @@
 """The options of `nightly`, and their defaults from `[tool.notebook-harness]` in pyproject.toml."""
 
 import tomllib
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,35 +10,43 @@ from notebook_harness.errors import UsageError, unknown
 from notebook_harness.runs.limits import DEFAULT_SECONDS
 
 DEFAULT_EXTRA_CASES = 32
-_WANTED = {
-    "texts": ('a list of strings, such as ["a", "b"]', lambda v: type(v) is list and all(type(i) is str for i in v)),
-    "text": ("a string", lambda value: type(value) is str),
-    "path": ("a path, as a string", lambda value: type(value) is str),
-    "count": ("a whole number, 0 or more", lambda value: type(value) is int and value >= 0),
-    "positive": ("a whole number, 1 or more", lambda value: type(value) is int and value > 0),
-    "size": ("a number of GiB", lambda value: type(value) in (int, float) and 0 < value < float("inf")),
+_TEXTS = ('a list of strings, such as ["a", "b"]', lambda v: type(v) is list and all(type(i) is str for i in v))
+_TEXT = ("a string", lambda value: type(value) is str)
+_PATH = ("a path, as a string", _TEXT[1])
+_POSITIVE = ("a whole number, 1 or more", lambda value: type(value) is int and value > 0)
+#: What each key of the table takes, in words and as a test.
+_KEYS: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "targets": _TEXTS,
+    "out": _PATH,
+    "jobs": _POSITIVE,
+    "checks": _TEXTS,
+    "device": _TEXT,
+    "extra-cases": ("a whole number, 0 or more", lambda value: type(value) is int and value >= 0),
+    "timeout": _POSITIVE,
+    "memory": ("a number of GiB", lambda value: type(value) in (int, float) and 0 < value < float("inf")),
+    "template": _PATH,
+    "inputs": _PATH,
+    "keep": _POSITIVE,
+    "scheduler": _TEXT,
+    "send": _TEXTS,
 }
-
-
-def _option(kind: str, default: object = None) -> Any:
-    return field(default=default, metadata={"kind": kind})
 
 
 @dataclass(frozen=True)
 class Settings:
-    targets: list[str] | None = _option("texts")
-    out: Path | None = _option("path")
-    jobs: int | None = _option("positive")
-    checks: list[str] | None = _option("texts")
-    device: str | None = _option("text")
-    extra_cases: int = _option("count", DEFAULT_EXTRA_CASES)
-    timeout: int = _option("positive", DEFAULT_SECONDS)
-    memory: float | None = _option("size")
-    template: Path | None = _option("path")
-    inputs: Path | None = _option("path")
-    keep: int | None = _option("positive")
-    scheduler: str | None = _option("text")
-    send: list[str] | None = _option("texts")
+    targets: list[str] | None = None
+    out: Path | None = None
+    jobs: int | None = None
+    checks: list[str] | None = None
+    device: str | None = None
+    extra_cases: int = DEFAULT_EXTRA_CASES
+    timeout: int = DEFAULT_SECONDS
+    memory: float | None = None
+    template: Path | None = None
+    inputs: Path | None = None
+    keep: int | None = None
+    scheduler: str | None = None
+    send: list[str] | None = None
     #: Where the targets are looked for.
     folder: Path = field(default_factory=Path.cwd)
 
@@ -62,13 +71,12 @@ def _table(path: Path) -> Any:
 
 
 def _checked(table: dict[str, Any], path: Path) -> dict[str, Any]:
-    kinds = {option.name.replace("_", "-"): option.metadata["kind"] for option in fields(Settings) if option.metadata}
     found = {}
     for key, value in table.items():
-        if key not in kinds:
-            raise unknown(f"setting in {path}:", key, kinds)
-        wanted, fits = _WANTED[kinds[key]]
+        if key not in _KEYS:
+            raise unknown(f"setting in {path}:", key, _KEYS)
+        wanted, fits = _KEYS[key]
         if not fits(value):
             raise UsageError(f"{key} in {path} must be {wanted}; got {value!r}")
-        found[key.replace("-", "_")] = path.parent / Path(value).expanduser() if kinds[key] == "path" else value
+        found[key.replace("-", "_")] = path.parent / Path(value).expanduser() if _KEYS[key] is _PATH else value
     return found
