@@ -61,6 +61,10 @@ Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run the 
 Send = Annotated[
     list[str] | None, typer.Option(metavar="GLOB", help="More files that the cluster's workers need. Repeatable.")
 ]
+Pairs = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="FILE.json", help="Check a file's stored pairs on the built-in layers they name. Repeatable."),
+]
 _CHANGES_PRINTED = 40
 
 
@@ -110,6 +114,19 @@ def _names(checks: str | None) -> list[str] | None:
     return None if checks is None else [name.strip() for name in checks.split(",") if name.strip()]
 
 
+def _check_pairs(files: list[Path] | None, device: str | None, alone: bool) -> list[bool]:
+    """The verdict on these files, if there are any. With no target beside them, the command ends here."""
+    if not files:
+        return []
+    from notebook_harness.runs.pair_files import check_pair_files
+
+    found = check_pair_files(files, device)
+    _say(str(found))
+    if alone:
+        raise typer.Exit(0 if found.ok else 1)
+    return [found.ok]
+
+
 def _checked_device(device: str | None, scheduler: str | None) -> str | None:
     """On a cluster, whether there is a GPU is for the workers to say."""
     if not scheduler:
@@ -134,13 +151,15 @@ def check(
     device: Device = None,
     timeout: Timeout = None,
     memory: Memory = None,
+    pairs: Pairs = None,
 ) -> None:
     """Run the checks, and print what they find."""
-    limits, verdicts = Limits(timeout or DEFAULT_SECONDS, memory), list[bool]()
+    limits = Limits(timeout or DEFAULT_SECONDS, memory)
     with _running(), Sandbox(limits) as sandbox:
         choose_device(device)
+        verdicts = _check_pairs(pairs, device, alone=not targets)
         overrides = Request("", None, seed, _names(checks), case, device)
-        for job in make_plan(sandbox, targets or [], overrides, limits).jobs:
+        for job in make_plan(sandbox, targets or [], overrides, limits, informing=False).jobs:
             found = Report(check_in(sandbox, job))
             _say("\n" * bool(verdicts) + str(found))
             verdicts.append(found.ok)
@@ -161,17 +180,20 @@ def report(
     template: Template = None,
     scheduler: Scheduler = None,
     send: Send = None,
+    pairs: Pairs = None,
 ) -> None:
     """Execute a report notebook for each layer, and write .ipynb, .html and .json, with an index."""
     limits = Limits(timeout or DEFAULT_SECONDS, memory)
     with _running():
+        verdicts = _check_pairs(pairs, device, alone=not targets)
         overrides = Request("", None, seed, _names(checks), case, _checked_device(device, scheduler))
         with Sandbox(limits) as sandbox:
             plan = make_plan(sandbox, targets or [], overrides, limits, template)
         with alone_in(out, _say), _progress(len(plan.jobs)) as finished:
             summaries = write_reports(plan.jobs, out, _runner(jobs, scheduler, plan.opened, send), finished)
-    _say(f"{sum(summary.ok for summary in summaries)} of {len(summaries)} ok: {out / INDEX}.html")
-    raise typer.Exit(0 if all(summary.ok for summary in summaries) else 1)
+    verified = sum(summary.ok and not summary.only_measured for summary in summaries)
+    _say(f"{verified} of {len(summaries)} ok: {out / INDEX}.html")
+    raise typer.Exit(0 if all(verdicts) and all(summary.ok for summary in summaries) else 1)
 
 
 @app.command()

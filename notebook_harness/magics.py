@@ -79,7 +79,7 @@ class HarnessMagics(Magics):
             if not line:
                 raise UsageError('%validate needs a spec, a target, or a layer and its inputs: f, [("batch", 64)]')
             if _FILE_TARGET.fullmatch(line) or (line.isidentifier() and line not in names):
-                reports = [Request(found.text).validate(found.spec) for found in targets.resolve(line)]
+                reports = [Request(found.text).validate(found.spec, informing=False) for found in targets.resolve(line)]
             else:
                 arguments, options = eval(f"(lambda *a, **k: (a, k))({line}\n)", names)
                 several = bool(arguments) and isinstance(arguments[0], list | tuple)

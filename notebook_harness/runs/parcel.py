@@ -14,7 +14,7 @@ _SOURCES = {".py", ".cu", ".cuh", ".h", ".hpp", ".inl"}
 _LIMIT = 2**30
 _TEMPLATE = ".template.ipynb"
 #: Parameters that may name a file.
-_PATHS = ("target", "inputs", "pairs")
+_PATHS = ("target", "inputs")
 
 
 def pack(jobs: Sequence[Job], opened: Sequence[str], patterns: Sequence[str]) -> bytes:

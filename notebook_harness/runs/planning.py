@@ -38,6 +38,7 @@ def make_plan(
     limits: Limits,
     template: Path | None = None,
     forgiving: bool = False,
+    informing: bool = True,
 ) -> Plan:
     """Every mistake in the call shows here, before anything runs.
 
@@ -48,7 +49,7 @@ def make_plan(
     descriptions, opened, taken = {}, set(), {INDEX}
     for text in texts or [""]:
         try:
-            found = sandbox.call(_inspect, asdict(replace(overrides, target=text)), forgiving)
+            found = sandbox.call(_inspect, asdict(replace(overrides, target=text)), forgiving, informing)
         except DiedError as error:
             found = {"broken": f"importing {text} failed: {error}"}
         if "broken" in found:
@@ -96,7 +97,7 @@ def _note_reads(event: str, arguments: tuple[Any, ...]) -> None:
         _opened.add(os.path.abspath(arguments[0]))  # noqa: PTH100 (it must not touch the disk)
 
 
-def _inspect(parameters: dict[str, Any], forgiving: bool) -> dict[str, Any]:
+def _inspect(parameters: dict[str, Any], forgiving: bool, informing: bool) -> dict[str, Any]:
     request, specs = Request(**parameters), []
     if not _opened:
         sys.addaudithook(_note_reads)
@@ -114,7 +115,7 @@ def _inspect(parameters: dict[str, Any], forgiving: bool) -> dict[str, Any]:
                 "target": target.text,
                 "built_in": target.built_in,
                 "name": spec.title,
-                "checks": selected_checks(spec),
+                "checks": selected_checks(spec, informing),
                 "seed": int(spec.seed),
                 "template": "layer.ipynb",
                 "description": spec.subject.description().partition("\n")[0],
@@ -125,4 +126,4 @@ def _inspect(parameters: dict[str, Any], forgiving: bool) -> dict[str, Any]:
 
 def _check(parameters: dict[str, Any]) -> dict[str, Any]:
     request = Request(**parameters)
-    return request.validate(_imported.get(request.target)).summary.to_json()
+    return request.validate(_imported.get(request.target), informing=False).summary.to_json()

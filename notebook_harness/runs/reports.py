@@ -14,6 +14,7 @@ from notebook_harness.notebook.sections import write_index
 from notebook_harness.runs.execution import Job, Outcome
 from notebook_harness.runs.planning import INDEX
 from notebook_harness.runs.workers import Runner
+from notebook_harness.validation.report import ARRAYS_SUFFIX
 
 
 def write_reports(
@@ -35,6 +36,7 @@ def write_reports(
 
 
 def save(job: Job, outcome: Outcome, folder: Path) -> None:
+    (folder / f"{job.stem}{ARRAYS_SUFFIX}").unlink(missing_ok=True)  # of an earlier report, which may have failed
     for suffix, content in outcome.files.items():
         path = folder / f"{job.stem}{suffix}"
         if not path.resolve().is_relative_to(folder.resolve()):

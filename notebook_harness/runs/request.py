@@ -13,8 +13,10 @@ from notebook_harness.errors import UsageError
 from notebook_harness.notebook.output import NotebookOutput
 from notebook_harness.notebook.sections import write_report
 from notebook_harness.runs import journal, targets
+from notebook_harness.runs.attachments import attach
 from notebook_harness.runs.replay import with_replays
-from notebook_harness.validation.report import Report
+from notebook_harness.validation.failing_arrays import failing_arrays
+from notebook_harness.validation.report import ARRAYS_SUFFIX, Report
 from notebook_harness.validation.validate import run
 
 
@@ -44,12 +46,12 @@ class Request:
             overrides["extra_cases"] = self.extra_cases
         return replace(spec, **{option: value for option, value in overrides.items() if value is not None})
 
-    def validate(self, spec: Spec | None = None) -> Report:
-        """`spec` is the target's, if it has been imported already."""
+    def validate(self, spec: Spec | None = None, informing: bool = True) -> Report:
+        """`spec` is the target's, if it has been imported already. `informing` adds the checks that only measure."""
         vars(builtins).setdefault("exit", sys.exit)  # IPython hides it, which would turn exit(0) into a NameError
         with contextlib.chdir(self.folder or Path.cwd()), journal.keeping():
             spec = self.applied_to(spec or self._import())
-            report = run(spec, self.device, self.target)
+            report = run(spec, self.device, self.target, informing)
             return with_replays(report, spec, self.replay or [], self.device)
 
     def _import(self) -> Spec:
@@ -62,3 +64,5 @@ class Request:
 def show(report: Report) -> None:
     """Displays the whole report in the running notebook."""
     write_report(NotebookOutput(title=report.name), report.summary)
+    if arrays := failing_arrays(report.summary):
+        attach(ARRAYS_SUFFIX, arrays)

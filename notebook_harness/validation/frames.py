@@ -12,4 +12,4 @@ def is_users(filename: str) -> bool:
     if path.is_relative_to(_PACKAGE):
         return path.is_relative_to(_PACKAGE / "layers")
     library = path.is_relative_to(_STANDARD_LIBRARY) or {"site-packages", "dist-packages"} & set(path.parts)
-    return not library and not filename.startswith("<frozen")
+    return not library and not filename.startswith(("<frozen", "<string>"))  # the second is generated code

@@ -10,6 +10,7 @@ from notebook_harness.core.spec import Spec
 from notebook_harness.core.summary import MIME_TYPE, Summary
 from notebook_harness.errors import UsageError, unknown
 from notebook_harness.files import write_atomically
+from notebook_harness.validation.failing_arrays import failing_arrays
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from notebook_harness.validation.failure import Failure
 
 _SUFFIXES = (".ipynb", ".html", ".json")
+#: Follows a report's stem. A bare ".npz" might be the name of the user's own data.
+ARRAYS_SUFFIX = ".failures.npz"
 
 
 class Report:
@@ -114,10 +117,14 @@ class Report:
         )
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """As `.ipynb`, `.html` or `.json`."""
+        """As `.ipynb`, `.html` or `.json`. The arrays of failing cases go beside it, in NAME.failures.npz."""
         path = Path(path)
         if path.suffix not in _SUFFIXES:
             raise unknown("report format", path.suffix, _SUFFIXES)
+        if arrays := failing_arrays(self.summary):
+            write_atomically(path.with_suffix(ARRAYS_SUFFIX), arrays)
+        elif self.spec is not None:  # a loaded report has no arrays, but those on disk may be its own
+            path.with_suffix(ARRAYS_SUFFIX).unlink(missing_ok=True)
         if path.suffix == ".json":
             write_atomically(path, json.dumps(self.summary.to_json(), indent=1, allow_nan=False))
             return path

@@ -67,7 +67,8 @@ def test_the_rerun_line_reproduces_the_failure(cli):
     rerun = next(line for line in lines if "rerun:" in line)
     again = cli(*shlex.split(rerun)[2:])
     assert again.exit_code == 1
-    assert lines[lines.index(rerun) - 2] in again.stdout
+    assert "reference  FAILED" in again.stdout
+    assert rerun in again.stdout
 
 
 FALLING = """

@@ -29,7 +29,7 @@ one = nh.Spec(np.sin, [("batch",)], seed=1, case="batch=33,float32,normal")
 unlucky = Trial(one).samples[0].point["input 0"][0]
 del one
 def rare(x):
-    return x + {fault} * (x == unlucky)
+    return np.where({fault}, x + 1, x)
 spec = nh.Spec(rare, [("batch",)], reference=lambda x: x, checks=["reference"], dims={{"batch": {sizes}}})
 """
 
@@ -55,7 +55,7 @@ def write_layer(home, fault, sizes=(4, 33)):
 
 
 def test_a_rare_failure_is_replayed_until_fixed_and_after(tmp_path):
-    write_layer(tmp_path, fault=1)
+    write_layer(tmp_path, fault="x == unlucky")
     archive = Archive(tmp_path / "out")
     assert finish(start(tmp_path, 0))[0].status == "passed"
     assert finish(start(tmp_path, 1))[1] == ["newly failing"]
@@ -67,7 +67,7 @@ def test_a_rare_failure_is_replayed_until_fixed_and_after(tmp_path):
     stored = archive.replays("rare.py:rare")
     assert ("reference", "batch=33,float32,normal", 1) in stored
 
-    write_layer(tmp_path, fault=0)
+    write_layer(tmp_path, fault=False)
     assert finish(start(tmp_path, 3))[1] == ["fixed"]
     assert len(archive.started()) == 4
     (tmp_path / "out" / "runs" / "mine").mkdir()
@@ -75,14 +75,14 @@ def test_a_rare_failure_is_replayed_until_fixed_and_after(tmp_path):
     assert [path.name[:4] for path in sorted((tmp_path / "out" / "runs").iterdir())] == ["0004", "mine"]
     assert (len(archive.history()), archive.replays("rare.py:rare")) == (4, stored)
 
-    write_layer(tmp_path, fault=1)
+    write_layer(tmp_path, fault="x == unlucky")
     assert finish(start(tmp_path, 4))[1] == ["newly failing"]
-    write_layer(tmp_path, fault=1, sizes=(4,))  # the stored case no longer fits the spec
+    write_layer(tmp_path, fault="x == unlucky", sizes=(4,))  # the stored case no longer fits the spec
     assert finish(start(tmp_path, 5))[0].status == "passed"
 
 
 def test_a_disk_that_fills_at_any_write_harms_no_run(tmp_path, monkeypatch):
-    write_layer(tmp_path, fault=1)
+    write_layer(tmp_path, fault="x == unlucky")
     finish(start(tmp_path, 0))
     earlier = snapshot(tmp_path / "out" / "runs") | snapshot(tmp_path / "out" / "history")
     write = Path.write_bytes
@@ -90,7 +90,7 @@ def test_a_disk_that_fills_at_any_write_harms_no_run(tmp_path, monkeypatch):
     monkeypatch.setattr("notebook_harness.runs.nightly.summary.trends", lambda *_: [])
     for room in itertools.count(1):
         home, writes = shutil.copytree(tmp_path / "out", tmp_path / str(room) / "out").parent, itertools.count()
-        write_layer(home, fault=1)
+        write_layer(home, fault="x == unlucky")
 
         def cramped(path, content, room=room, writes=writes):
             if next(writes) < room:
@@ -151,7 +151,7 @@ def test_the_cron_line_and_then_the_workflow_run_as_written(root, tmp_path):
     (project := tmp_path / "my-project").mkdir()
     (project / ".venv").symlink_to(sys.prefix)
     (project / "pyproject.toml").write_text('[tool.notebook-harness]\ntargets = ["rare.py"]\n')
-    write_layer(project, fault="1 + 0")
+    write_layer(project, fault=True)
     ours = {name: value for name, value in os.environ.items() if name.startswith(("PYTHON", "NOTEBOOK_HARNESS"))}
     line = (root / "examples" / "nightly.crontab").read_text().splitlines()[-1]
     assert "%" not in line  # cron reads it as a new line
@@ -164,7 +164,7 @@ def test_the_cron_line_and_then_the_workflow_run_as_written(root, tmp_path):
     runner = shutil.copytree(project, tmp_path / "runner", symlinks=True, ignore=shutil.ignore_patterns("nightly"))
     for folder in cached.split():
         shutil.copytree(project / folder, runner / folder)
-    write_layer(runner, fault=0)
+    write_layer(runner, fault=False)
     variables = {**bare, "PATH": f"{sys.prefix}/bin:/usr/bin:/bin", "GITHUB_STEP_SUMMARY": str(tmp_path / "step.md")}
     for script in [step["run"] for step in steps if "run" in step][1:]:  # the first installs
         subprocess.run(["/bin/sh", "-ec", script], cwd=runner, env=variables, check=True, capture_output=True)
