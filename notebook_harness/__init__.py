@@ -22,8 +22,15 @@ from notebook_harness.validation.validate import validate
 if TYPE_CHECKING:
     from notebook_harness import layers
     from notebook_harness.layers.strategy import Implementation, NotOptimisedWarning, Strategy
+    from notebook_harness.numerics.metrics import error_metric
+    from notebook_harness.tuning.costs import cached_costs
+    from notebook_harness.tuning.frame import tune
+    from notebook_harness.tuning.observers import AccuracyObserver, OutputObserver
+    from notebook_harness.tuning.spec import Tuning
+    from notebook_harness.tuning.tunables import Tunable, TunablePrecision
 
 __all__ = [
+    "AccuracyObserver",
     "CompileError",
     "Function",
     "Gradients",
@@ -37,22 +44,37 @@ __all__ = [
     "Layer",
     "NotOptimisedWarning",
     "NotebookOutput",
+    "OutputObserver",
     "Part",
     "Report",
     "Result",
     "Spec",
     "Status",
     "Strategy",
+    "Tunable",
+    "TunablePrecision",
+    "Tuning",
     "UsageError",
+    "cached_costs",
     "empty",
+    "error_metric",
     "from_torch",
     "layers",
+    "tune",
     "validate",
 ]
 
 
 #: Names that load something heavy, with the module that holds each. They are imported at first use.
 _LAZY: dict[str, str] = {
+    "cached_costs": "tuning.costs",
+    "AccuracyObserver": "tuning.observers",
+    "OutputObserver": "tuning.observers",
+    "TunablePrecision": "tuning.tunables",
+    "Tunable": "tuning.tunables",
+    "Tuning": "tuning.spec",
+    "tune": "tuning.frame",
+    "error_metric": "numerics.metrics",
     "load_ipython_extension": "magics",
     "parametrize_checks": "pytest_plugin",
     "NotOptimisedWarning": "layers.strategy",
