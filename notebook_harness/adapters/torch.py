@@ -14,7 +14,7 @@ import torch
 from notebook_harness.adapters import torch_modules
 from notebook_harness.adapters.tensors import Loan, seeded, tensors_in, to_array, to_tensor
 from notebook_harness.core.function import Function, signature_of
-from notebook_harness.core.layer import Gradients, Layer, Pullback, Saved
+from notebook_harness.core.layer import Gradients, Layer, Part, Pullback, Saved
 from notebook_harness.core.runner import ContractError
 from notebook_harness.errors import UsageError, unknown
 
@@ -179,6 +179,16 @@ class TorchModule(_Autograd):
         keys = {str(positions.get(key, key) if isinstance(key, int) else key): key for key in shapes}
         axes = torch_modules.sequence_batch_axes(self._module, {name: shapes[key] for name, key in keys.items()})
         return super().guess_batch_axes(shapes) if axes is None else {keys[name]: axis for name, axis in axes.items()}
+
+    def parts(self, *inputs: np.ndarray, **keywords: np.ndarray) -> list[Part]:
+        from notebook_harness.adapters.torch_parts import direct_parts
+
+        def run(module: torch.nn.Module) -> None:
+            twin = copy.copy(self)
+            twin._module = module
+            twin._outputs([to_tensor(x.copy()).to(self.device) for x in (*inputs, *keywords.values())], keywords)
+
+        return direct_parts(self._module, run, self._seed)
 
     def out_of_place(self) -> Layer | None:
         if not torch_modules.in_place_parts(self._module):

@@ -1,4 +1,4 @@
-"""Finds the specs that a target names: a built-in layer, `file.py[:name]` or `package.module[:name]`."""
+"""Finds the specs that a target names: a built-in layer, `file.py[:name]`, `package.module[:name]` or `model.onnx`."""
 
 import importlib
 import re
@@ -10,18 +10,54 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from notebook_harness.checks.evidence import describe_exception
+from notebook_harness.checks.trial import Trial
 from notebook_harness.core.spec import Spec
 from notebook_harness.errors import UsageError, unknown
+from notebook_harness.validation.models.spec import ModelSpec
+from notebook_harness.validation.models.validate import check_call
+from notebook_harness.validation.validate import selected_checks
 
 _FILE = re.compile(r"(.*?\.py)(?::(.*))?", re.DOTALL)
+_ONNX = re.compile(r"(.*?\.onnx)(?::(.+))?", re.DOTALL | re.IGNORECASE)
+AnySpec = Spec | ModelSpec
+
+
+class FailedImport(UsageError):
+    """The target's own code raised."""
 
 
 @dataclass(frozen=True)
 class Target:
     #: Names this one spec, from the working folder.
     text: str
-    spec: Spec
+    spec: AnySpec
     built_in: bool = False
+
+    @property
+    def template(self) -> str:
+        return "model.ipynb" if isinstance(self.spec, ModelSpec) else "layer.ipynb"
+
+    @property
+    def description(self) -> str:
+        if isinstance(self.spec, ModelSpec):
+            return "An ONNX model, node by node." if self.spec.is_onnx else "A torch model, layer by layer."
+        return self.spec.subject.description()
+
+
+def planned_checks(spec: AnySpec) -> list[str]:
+    """Raises for any mistake that shows before the layer runs."""
+    if isinstance(spec, ModelSpec):
+        check_call(spec)
+        return spec.selected_checks
+    Trial(spec)
+    return selected_checks(spec)
+
+
+def with_inputs(texts: Sequence[str], inputs: Path | None) -> list[str]:
+    """The targets, with an .npz file of example inputs for the ONNX models among them."""
+    if inputs and not any(map(_ONNX.fullmatch, texts)):
+        raise UsageError("--inputs gives example inputs to an ONNX model, but no target ends in .onnx")
+    return [f"{found[1]}:{inputs}" if inputs and (found := _ONNX.fullmatch(text)) else text for text in texts]
 
 
 def resolve_all(texts: Sequence[str]) -> list[Target]:
@@ -32,23 +68,35 @@ def resolve_all(texts: Sequence[str]) -> list[Target]:
 
 
 def resolve(text: str) -> list[Target]:
-    if file := _FILE.fullmatch(text):
-        home, name = file.groups()
-        return _specs_in(_import_file(Path(home)), home, name)
+    if _FILE.fullmatch(text):
+        return _specs_in(*import_home(text))
+    if file := _ONNX.fullmatch(text):
+        return [Target(text, ModelSpec(file[1], file[2]))]
     from notebook_harness.layers import CATALOGUE
 
     if text in CATALOGUE:
         return [Target(text, CATALOGUE[text].spec(), built_in=True)]
     home, _, name = text.partition(":")
     if (module := _import_module(home)) is None:
-        raise UsageError(f"{unknown('target', text, CATALOGUE)} Or give file.py[:name] or package.module[:name].")
+        forms = "file.py[:name], package.module[:name] or model.onnx"
+        raise UsageError(f"{unknown('target', text, CATALOGUE)} Or give {forms}.")
     return _specs_in(module, home, name)
+
+
+def import_home(text: str) -> tuple[types.ModuleType, str, str]:
+    """The module that `file.py[:name]` or `package.module[:name]` names, then the text's two parts."""
+    if file := _FILE.fullmatch(text):
+        return _import_file(Path(file[1])), file[1], file[2] or ""
+    home, _, name = text.partition(":")
+    if (module := _import_module(home)) is None:
+        raise UsageError(f"there is no module {home!r}. Give file.py[:name] or package.module[:name].")
+    return module, home, name
 
 
 def _failed_import(home: object, error: BaseException) -> UsageError:
     lines = describe_exception(error)
     lines = [f"SyntaxError: {error}"] if isinstance(error, SyntaxError) else lines
-    return UsageError(f"{home} failed to import: " + "\n  ".join(lines))
+    return FailedImport(f"{home} failed to import: " + "\n  ".join(lines))
 
 
 def _import_file(path: Path) -> types.ModuleType:
@@ -89,12 +137,17 @@ def _specs_in(module: types.ModuleType, home: str, wanted: str | None) -> list[T
         for name, value in vars(module).items()
         if (
             specs := [
-                item for item in (value if isinstance(value, list | tuple) else [value]) if isinstance(item, Spec)
+                item for item in (value if isinstance(value, list | tuple) else [value]) if isinstance(item, AnySpec)
             ]
         )
     }
+    if not variables and {"model", "inputs"} <= vars(module).keys():
+        variables = {"model": [ModelSpec(module.model, module.inputs)]}
     if not variables:
-        raise UsageError(f'{home} has no spec. Add one at the top level: spec = nh.Spec(layer, [("batch", 64)])')
+        raise UsageError(
+            f'{home} has no spec. Add one at the top level: spec = nh.Spec(layer, [("batch", 64)]), '
+            "or for a whole model, spec = nh.ModelSpec(model, inputs)"
+        )
     names = _unique_names(variables)
     chosen = [spec for spec in names if not wanted or names[spec] == wanted] or variables.get(wanted or "")
     if not chosen:
@@ -102,7 +155,7 @@ def _specs_in(module: types.ModuleType, home: str, wanted: str | None) -> list[T
     return [Target(f"{home}:{names[spec]}", replace(spec, name=names[spec])) for spec in chosen]
 
 
-def _unique_names(variables: dict[str, list[Spec]]) -> dict[Spec, str]:
+def _unique_names(variables: dict[str, list[AnySpec]]) -> dict[AnySpec, str]:
     """A spec goes by its own name. Where several share one, by its variable's, or else with a number."""
     alone = {specs[0]: name for name, specs in reversed(variables.items()) if len(specs) == 1}
     specs = list(dict.fromkeys(spec for listed in variables.values() for spec in listed))

@@ -1,0 +1,1 @@
+"""Whole models, layer by layer. Importing this loads neither torch nor ONNX."""

@@ -1,0 +1,124 @@
+"""From the results of every layer to one result per check. The deepest failing part gets the blame."""
+
+import fnmatch
+import itertools
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from notebook_harness.checks.evidence import counted
+from notebook_harness.core.result import Result, Status
+from notebook_harness.core.summary import PartSummary
+from notebook_harness.validation.models.spec import ModelSpec
+
+_WORST_FIRST = (Status.CRASHED, Status.FAILED, Status.INCOMPLETE, Status.XFAILED)
+_DIAGNOSED, _NAMED = 3, 4
+
+
+def label(part: PartSummary) -> str:
+    return f"{part.name} ({part.kind})" if part.name else f"{part.kind} itself"
+
+
+def some_of(names: Sequence[str]) -> str:
+    distinct = list(dict.fromkeys(names))
+    return ", ".join(distinct[:_NAMED]) + f" and {len(distinct) - _NAMED} more" * (len(distinct) > _NAMED)
+
+
+def assign_blame(parts: Sequence[PartSummary], spec: ModelSpec) -> list[PartSummary]:
+    """`parts` come in the order of their calls, each before its own. A bad result's `part` then names its cause."""
+    done: list[PartSummary] = []
+    for part in reversed(parts):
+        inner = list(itertools.takewhile(lambda other: other.depth > part.depth, reversed(done)))  # noqa: B023
+        done.append(replace(part, results=tuple(_blamed(result, part, inner, spec) for result in part.results)))
+    return done[::-1]
+
+
+def _blamed(result: Result, part: PartSummary, inner: list[PartSummary], spec: ModelSpec) -> Result:
+    if not result.status.is_failure:
+        return result
+    bad = [r for other in inner for r in other.results if r.status in _WORST_FIRST]
+    # A part that overwrites or remembers something can break its parent in any way.
+    causes = [r for r in bad if r.check == result.check] or [r for r in bad if r.check == "purity"]
+    if causes:
+        cause = min(causes, key=lambda r: r.status == Status.XFAILED)
+        return replace(
+            result, part=cause.part, status=cause.status if cause.status == Status.XFAILED else result.status
+        )
+    known = spec.expect.get(result.check, {})
+    for pattern, reason in ({"*": known} if isinstance(known, str) else known).items():
+        names = (part.name, part.kind.partition(",")[0])
+        if result.status == Status.FAILED and any(fnmatch.fnmatchcase(name, pattern) for name in names):
+            result = replace(result, status=Status.XFAILED, message=f"known: {reason}\n{result.message}")
+    return replace(result, part=result.part or part.name or None)
+
+
+def conclude(check: str, parts: Sequence[PartSummary], spec: ModelSpec, target: str, noun: str = "layer") -> Result:
+    """`parts` are from `assign_blame`."""
+    found = [(part, result) for part in parts for result in part.results if result.check == check]
+    bad = sorted(((p, r) for p, r in found if r.status in _WORST_FIRST), key=lambda pair: pair[1].status == "xfailed")
+    counts = Counter(result.status for _, result in found)
+    by_reason = defaultdict(list)
+    for part, result in found:
+        for item in result.unverified:
+            by_reason[item].append(part.name or "the whole model")
+    outline = Result(
+        check,
+        Status.PASSED,
+        "",
+        comparisons=tuple(
+            replace(comparison, case=part.name or "the whole model")
+            for part, result in found
+            for comparison in result.comparisons
+        ),
+        notes=tuple(dict.fromkeys(note for _, result in found for note in result.notes)),
+        unverified=tuple(f"{item} ({some_of(names)})" for item, names in by_reason.items()),
+        seconds=sum(result.seconds for _, result in found),
+    )
+    if bad:
+        return _failure(outline, bad, spec, target)
+    if not counts[Status.PASSED]:
+        reason = found[0][1].message if found else f"it applies to no {noun}"
+        required = check in spec.require
+        status = Status.INCOMPLETE if required else Status.SKIPPED
+        return replace(outline, status=status, message="required, but " * required + reason)
+    whole = next((r for part, r in found if not part.name and r.status == Status.PASSED), None)
+    inner = counts[Status.PASSED] - bool(whole)
+    where = ["the whole model"] * bool(whole) + [counted(inner, noun)] * bool(inner)
+    skipped = f"; {counts[Status.SKIPPED]} skipped" * bool(counts[Status.SKIPPED])
+    return replace(outline, message=f"holds for {' and '.join(where)}{skipped}")
+
+
+def _failure(outline: Result, bad: list[tuple[PartSummary, Result]], spec: ModelSpec, target: str) -> Result:
+    culprits: dict[str | None, list[tuple[PartSummary, Result]]] = defaultdict(list)
+    for part, result in bad:
+        culprits[result.part].append((part, result))
+    paragraphs, findings = [], []
+    for name, affected in culprits.items():
+        own = [pair for pair in affected if (pair[0].name or None) == name]
+        part, result = own[0] if own else max(affected, key=lambda pair: pair[0].depth)
+        place = label(part) if own else f"{name}, as seen from {part.name or 'the whole model'}"
+        rerun = f"\n  rerun: {_rerun(outline.check, part.name, spec, target)}"
+        paragraphs.append(f"in {place}: {result.message}{rerun}")
+        findings += [replace(finding, case=name or "the whole model") for finding in result.findings[:1]]
+    others = [name or "the model itself" for name in list(culprits)[_DIAGNOSED:]]
+    message = "\n".join(paragraphs[:_DIAGNOSED] + [f"… and in {some_of(others)}"] * bool(others))
+    status = next(status for status in _WORST_FIRST if any(result.status == status for _, result in bad))
+    return replace(outline, status=status, message=message, part=next(iter(culprits)), findings=tuple(findings))
+
+
+def _rerun(check: str, layer: str, spec: ModelSpec, target: str) -> str:
+    case = "" if spec.is_onnx else layer
+    if target:
+        words = ["notebook-harness", "check", target, "--checks", check, *["--case", case] * bool(case)]
+        return shlex.join(words + ["--seed", str(spec.seed)] * bool(spec.seed))
+    options = [f"checks=[{check!r}]", *[f"case={case!r}"] * bool(case), *[f"seed={spec.seed}"] * bool(spec.seed)]
+    return f"nh.validate_model(..., {', '.join(options)})"
+
+
+def without_evidence(parts: Sequence[PartSummary]) -> tuple[PartSummary, ...]:
+    """The model's results hold each layer's comparison, so the layer's own keep only their words."""
+    return tuple(
+        replace(part, results=tuple(Result(r.check, r.status, r.message, r.part) for r in part.results))
+        for part in parts
+    )
