@@ -28,6 +28,9 @@ if TYPE_CHECKING:
     from notebook_harness.tuning.observers import AccuracyObserver, OutputObserver
     from notebook_harness.tuning.spec import Tuning
     from notebook_harness.tuning.tunables import Tunable, TunablePrecision
+    from notebook_harness.validation.models.compare import compare
+    from notebook_harness.validation.models.spec import ModelSpec
+    from notebook_harness.validation.models.validate import validate_model
 
 __all__ = [
     "AccuracyObserver",
@@ -42,6 +45,7 @@ __all__ = [
     "KernelError",
     "Known",
     "Layer",
+    "ModelSpec",
     "NotOptimisedWarning",
     "NotebookOutput",
     "OutputObserver",
@@ -56,17 +60,22 @@ __all__ = [
     "Tuning",
     "UsageError",
     "cached_costs",
+    "compare",
     "empty",
     "error_metric",
     "from_torch",
     "layers",
     "tune",
     "validate",
+    "validate_model",
 ]
 
 
 #: Names that load something heavy, with the module that holds each. They are imported at first use.
 _LAZY: dict[str, str] = {
+    "compare": "validation.models.compare",
+    "validate_model": "validation.models.validate",
+    "ModelSpec": "validation.models.spec",
     "cached_costs": "tuning.costs",
     "AccuracyObserver": "tuning.observers",
     "OutputObserver": "tuning.observers",
