@@ -29,6 +29,7 @@ _ASTRAY = 100
 _MARGIN = 1e-3
 #: Where a loss of exactly 0 is drawn on a logarithmic axis.
 _LEAST_LOSS = 1e-16
+_STRAY_LOSS = 10.0
 
 
 def check_training(trial: Trial) -> Result:
@@ -105,7 +106,7 @@ class _Run:
         #: The least loss so far, and the time taken, after each step.
         self.losses: list[float] = []
         self.seconds: list[float] = []
-        self.stopped = ""
+        self.stopped, self.strays = "", 0
         self._first_loss = self._began = 0.0
 
     def _flat(self, take: Callable[[str], np.ndarray | float]) -> np.ndarray:
@@ -157,16 +158,28 @@ class _Run:
         try:
             errors, gradients = self._errors_and_gradients(point)
             gradient = self._flat(gradients.__getitem__)
-        except (Exception, SystemExit) as error:
-            raise self._stop(f"the layer raised {type(error).__name__}") from None
-        self._insist_on_finite(point, errors, gradients)
+        except (Exception, SystemExit):
+            return self._stray(x)
+        if not self._is_finite(point, errors, gradients):
+            return self._stray(x)
         loss = sum(float(np.sum(error**2)) for error in errors.values()) / 2
         if not (first := self._first_loss or loss):
             raise self._stop("the output is on target from the start")
         self._first_loss = first
-        self.losses.append(min([loss / first, *self.losses[-1:]]))
-        self.seconds.append(time.perf_counter() - self._began)
+        self._record(loss / first)
         return loss / first, np.where((x - inside) * gradient < 0, 0, gradient) / first
+
+    def _record(self, loss: float) -> None:
+        self.losses.append(min([loss, *self.losses[-1:]]))
+        self.seconds.append(time.perf_counter() - self._began)
+
+    def _stray(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+        """Outside the layer's domain the loss counts as high, so that a line search backs off."""
+        if not self.losses:
+            raise self._stop("it starts outside the layer's domain")
+        self.strays += 1
+        self._record(_STRAY_LOSS)
+        return _STRAY_LOSS, np.zeros_like(x)
 
     def _errors_and_gradients(self, point: Arrays) -> tuple[Arrays, Arrays]:
         outputs, pull = self.sample.subject.live_vjp(self.sample.subject.copied(point))
@@ -174,12 +187,11 @@ class _Run:
         gradients = pull(upstream_for(outputs, errors))
         return errors, {name: wide(gradients[name]) for name in self.names}
 
-    def _insist_on_finite(self, point: Arrays, errors: Arrays, gradients: Arrays) -> None:
+    def _is_finite(self, point: Arrays, errors: Arrays, gradients: Arrays) -> bool:
+        """If not, and through the layer's own fault, that is a finding and ends the run."""
         spoilt = [name for name, array in {**errors, **gradients}.items() if not np.isfinite(wide(array)).all()]
-        if not spoilt:
-            return
-        if self._is_outside_domain(point, errors, spoilt[0]):
-            raise self._stop("it left the layer's domain")
+        if not spoilt or self._is_outside_domain(point, errors, spoilt[0]):
+            return not spoilt
         subject = spoken(self.sample, spoilt[0])
         detail = f"at step {len(self.losses)} of {self.optimiser}, recovering the {self.problem}"
         self.evidence.add(self.sample, f"{subject} is not finite", detail, arrays=dict(point))
@@ -232,4 +244,5 @@ def _conclude(evidence: Evidence, runs: dict[str, list[_Run]], steps: int, devic
 
 def _outcome(run: _Run) -> str:
     reached = f"{run.losses[-1]:.1e}" if run.losses else "–"
-    return f"{reached} (step {len(run.losses)}: {run.stopped})" if run.stopped else reached
+    remark = run.stopped or (run.strays and f"{counted(run.strays, 'step')} outside the layer's domain")
+    return f"{reached} ({remark})" if remark else reached

@@ -142,7 +142,7 @@ def _pinned_name(variant: str, implementation: Implementation) -> str:
 
 def covering(spec: Spec) -> Spec:
     """Adds the cases at each condition's borders, and a variant for each implementation that runs only it."""
-    cases, variants = sweep.cases(replace(spec, case=None)), dict(spec.variants)
+    cases, variants = sweep.cases(replace(spec, case=None, cases=None)), dict(spec.variants)
     for variant, switch in _switches(spec).items():
         if not (swept := [case for case in cases if case.variant == variant]):
             continue
@@ -160,7 +160,7 @@ def covering(spec: Spec) -> Spec:
                 own = list(switch.moved_inside(implementation, swept, found))
                 variants[name] = switch.pinned(implementation, swept[0].sizes, found, own)
                 cases += [replace(case, variant=name) for case in own if (case.id, implementation.name) not in reached]
-    return replace(spec, variants=variants, cases=list(dict.fromkeys(case.id for case in cases)))
+    return replace(spec, variants=variants, cases=spec.cases or list(dict.fromkeys(case.id for case in cases)))
 
 
 def exhibits(spec: Spec) -> Exhibits:
