@@ -8,9 +8,11 @@ from notebook_harness.checks.differential import check_differential
 from notebook_harness.checks.gpu import check_gpu
 from notebook_harness.checks.layout import check_layout
 from notebook_harness.checks.pairs import check_pairs
+from notebook_harness.checks.performance import check_performance
 from notebook_harness.checks.purity import check_purity
 from notebook_harness.checks.reference import check_reference
 from notebook_harness.checks.serialization import check_serialization
+from notebook_harness.checks.training import check_training
 from notebook_harness.checks.trial import Trial
 from notebook_harness.core.result import Result
 
@@ -43,5 +45,7 @@ CHECKS = {
         Check("layout", "Memory Layout", check_layout),
         Check("purity", "Purity", check_purity),
         Check("gpu", "GPU/CUDA Behavior", check_gpu),
+        Check("performance", "Performance", check_performance, informs=True),
+        Check("training", "Training Characteristics", check_training, informs=True),
     )
 }
