@@ -1,0 +1,1 @@
+"""Accuracy-aware tuning: the fastest configuration of a kernel that is still right."""
