@@ -26,11 +26,11 @@ class KernelLayer:
         self.arrays = {name: value for name, value in plan.given.items() if is_array(value)}
         self.has_reference = all(map(callable, plan.sources.values()))
         if self.has_reference:
-            taken = {name for output in plan.sources for name in plan.taken_by(output)}
+            taken = [name for output in plan.sources for name in plan.taken_by(output)]
         else:
-            taken = {name for name, array in self.arrays.items() if not _is_uniform(array)}
+            taken = [name for name, array in self.arrays.items() if not _is_uniform(array)]
         plain = [name for name, array in self.arrays.items() if is_float(array.dtype) or array.dtype.kind in "biu"]
-        self.inputs = [name for name in plain if name in taken and not is_unwritten(self.arrays[name])]
+        self.inputs = [name for name in dict.fromkeys(taken) if name in plain and not is_unwritten(self.arrays[name])]
         self.shapes = {name: as_input(shape) for name, shape in plan.tuning.shapes.items()}
         self._check_shapes()
 
@@ -44,7 +44,8 @@ class KernelLayer:
                 raise UsageError(f"shapes must give the shape of every array, and lacks {name}")
             shape = self.shapes[name].shape
             for size, length in zip(shape, array.shape, strict=False):
-                sizes.setdefault(size, length) if isinstance(size, str) else None
+                if isinstance(size, str):
+                    sizes.setdefault(size, length)
             if len(shape) != array.ndim or self.shapes[name].shape_for(sizes) != array.shape:
                 known = spell({size: sizes[size] for size in shape if isinstance(size, str) and size in sizes})
                 raise UsageError(f"shapes gives {name} as {shape}, with {known}, but it has shape {array.shape}")
@@ -104,13 +105,8 @@ class KernelLayer:
         """The inputs, with the size arguments and the other arrays made to fit them."""
         if not self.shapes:
             return dict(inputs)
-        sizes = {
-            size: length
-            for name, array in {**self.arrays, **inputs}.items()
-            for size, length in zip(self.shapes[name].shape, array.shape, strict=True)
-            if isinstance(size, str) and name not in inputs
-        }
-        for name, array in inputs.items():
+        sizes: dict[str, int] = {}
+        for name, array in (*self.arrays.items(), *inputs.items()):
             sizes |= {s: n for s, n in zip(self.shapes[name].shape, array.shape, strict=True) if isinstance(s, str)}
         resized = {
             name: np.resize(array, self.shapes[name].shape_for(sizes))

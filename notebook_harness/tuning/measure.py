@@ -71,8 +71,8 @@ def _times(plan: Plan, checked: session.LaunchRecord) -> list[float]:
     compiled, shared, times = plan.kernel.compile(), plan.geometry(plan.scope())["shared"], []
     for _ in range(plan.tuning.repeats):
         values = tuple(plan.arguments().values())
-        bound = arguments.bind(compiled.name, compiled.parameters, values)
-        times.append(gpu.run(Launch(compiled, checked.grid, checked.block, shared, *bound)))
+        with arguments.bound(compiled.name, compiled.parameters, values) as bound:
+            times.append(gpu.run(Launch(compiled, checked.grid, checked.block, shared, bound)))
     return times
 
 

@@ -41,14 +41,14 @@ class Plan:
 
     def arguments(self, changes: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Fresh copies for one launch. An array that was given twice is still one array."""
-        given, made, fresh = {**self.given, **(changes or {})}, {}, {}
-        for name, value in given.items():
-            if (identity := (id(self.given[name]), self.dtypes.get(name))) not in made or not is_array(value):
-                changed = [other for other in changes or {} if self.given[other] is self.given[name]]
-                chosen = given[changed[0]] if changed and is_array(value) else value
-                made[identity] = _converted(chosen, self.given[name], self.dtypes.get(name))
-            fresh[name] = made[identity]
-        return fresh
+        owners = {name: id(value) if is_array(value) else name for name, value in self.given.items()}
+        changed = {owners[name]: value for name, value in (changes or {}).items()}
+        fresh = {
+            (owners[name], dtype): _converted(changed.get(owners[name], value), value, dtype)
+            for name, value in self.given.items()
+            for dtype in [self.dtypes.get(name)]
+        }
+        return {name: fresh[owners[name], self.dtypes.get(name)] for name in self.given}
 
     def scope(self, changes: Mapping[str, Any] | None = None) -> rules.Scope:
         return rules.Scope({**scalars({**self.given, **(changes or {})}), **self.configuration})

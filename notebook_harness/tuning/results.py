@@ -1,6 +1,7 @@
 """What a search found, as data."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 
 from notebook_harness.core.result import Result, Status, Table
@@ -82,7 +83,7 @@ class Search:
 
     @property
     def budget(self) -> str:
-        return " and ".join(f"{self.metric if c == ERROR else c} ≤ {limit:g}" for c, limit in self.limits.items())
+        return " and ".join(f"{self.label(column)} ≤ {limit:g}" for column, limit in self.limits.items())
 
     @property
     def verdict(self) -> str:
@@ -104,9 +105,23 @@ class Search:
         leanest = f"Of those, {spell(words)} moves the fewest bytes, and {checked}."
         return f"{leanest} With no GPU, none is named the fastest."
 
+    @property
+    def rejections(self) -> str:
+        counts = Counter(row.status for row in self.rows if row.status != Verdict.OK)
+        return f"Rejected: {', '.join(f'{status} ({count})' for status, count in counts.items())}." if counts else ""
+
+    @property
+    def columns(self) -> list[str]:
+        """Those of the rows' values. A row that never ran lacks the observers'."""
+        ran_first = sorted(self.rows, key=lambda row: not row.measurement.ran)
+        return list(dict.fromkeys(column for row in ran_first for column in row.values))
+
+    def label(self, column: str) -> str:
+        return {ERROR: self.metric, BYTES: "bytes moved", TIME: "time (ms)", SPREAD: "spread (ms)"}.get(column, column)
+
     def records(self) -> list[dict[str, object]]:
         """The rows of the DataFrame."""
-        columns = list(dict.fromkeys(c for row in sorted(self.rows, key=_ran_first) for c in row.values))
+        columns = self.columns
         return [
             {
                 **row.configuration,
@@ -131,11 +146,5 @@ class Search:
         return Summary(self.name, results, device=self.device, allowances=allowances, versions=self.versions)
 
     def __str__(self) -> str:
-        counts = {verdict: sum(row.status == verdict for row in self.rows) for verdict in Verdict}
-        rejected = ", ".join(f"{count} {v}" for v, count in counts.items() if count and v != Verdict.OK)
-        lines = [self.verdict, self.choice, f"Rejected: {rejected}." if rejected else ""]
+        lines = [self.verdict, self.choice, self.rejections]
         return "\n".join([*filter(None, lines), *(f"unverified: {item}" for item in self.unverified)])
-
-
-def _ran_first(row: Row) -> bool:
-    return not row.measurement.ran

@@ -122,9 +122,8 @@ class Searcher:
         if len(rows) < len(self.plans) or len(rows) == tuning.sample != total:
             coverage = f"a random {len(rows):,} of {total:,} combinations, with seed {tuning.seed}"
         else:
-            coverage = f"all {total:,} combinations" + f", less {total - len(rows):,} that restrictions rule out" * (
-                len(rows) < total
-            )
+            pruned = total - len(rows)
+            coverage = f"all {total:,} combinations" + f", less {pruned:,} that restrictions rule out" * bool(pruned)
         metric, on_gpu = error_metric(tuning.metric).__name__, self.device == "cuda"
         parameters = dict(tuning.parameters)
         return Search(tuning.title, parameters, rows, metric, tuning.limits, device, on_gpu, coverage, versions)

@@ -1,0 +1,172 @@
+"""The tuning report: the verdict, the Pareto front, each parameter's effect, and why configurations were rejected."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from notebook_harness.core.summary import MIME_TYPE
+from notebook_harness.notebook import markup
+from notebook_harness.notebook.markup import Html, join, tag
+from notebook_harness.notebook.output import NotebookOutput
+from notebook_harness.notebook.sections import brief_html, write_report
+from notebook_harness.tuning.measurement import Verdict
+from notebook_harness.tuning.results import BYTES, FLOPS, Row, Search
+from notebook_harness.tuning.rules import spell
+from notebook_harness.tuning.spec import ERROR
+
+_GREEN, _RED, _AMBER = "#2e7d32", "#c62828", "#b26a00"
+_ROWS_SHOWN, _ROWS_LISTED, _KINDS_SHOWN, _PANELS = 8, 2000, 20, 5
+
+
+def overview(search: Search) -> Html:
+    colour = _GREEN if search.chosen else _RED
+    style = f"color: {colour}; font-size: 1.25em; border-left: 6px solid {colour}; padding: 6px 12px"
+    unverified = [tag("p", tag("b", "Unverified")), markup.bullets(search.unverified)] if search.unverified else []
+    sentences = tag("p", f"{search.choice} {search.rejections}".strip())
+    return join([tag("p", tag("b", search.verdict), style=style), sentences, *unverified])
+
+
+def write_tuning(log: NotebookOutput, search: Search) -> None:
+    log.contents = False
+    log.h1(f"Tuning {search.name}")
+    _show(log, overview(search), str(search))
+    versions = ", ".join(f"{name} {version}" for name, version in search.versions.items())
+    log.table([("device", search.device), ("searched", search.coverage), ("versions", versions)])
+    if search.candidates:
+        log.h2("Right and within budget" if search.limits else "Right configurations")
+        order = "The fastest first" if search.on_gpu else "The fewest bytes moved first, which need not be the fastest"
+        _write_rows(log, search, search.candidates, order)
+    if search.right:
+        _write_front(log, search)
+        _write_effects(log, search)
+    _write_rejections(log, search)
+    if search.report:
+        log.h2("Full validation")
+        log.p(f"Of {spell(search.chosen.configuration)}." if search.chosen else "Of the first candidate, which failed.")
+        _show(log, brief_html(search.report.summary), str(search.report))
+        summary = search.report.summary
+        log.subreport("The whole validation report", lambda page: write_report(page, summary, rerunnable=False))
+    log.h2("Every configuration")
+    listed = search.rows[:_ROWS_LISTED]
+    title = f"{len(listed):,} configurations" if listed == search.rows else f"The first {len(listed):,}"
+    _show(log, markup.folded(title, _table(search, listed, with_status=True)), title)
+    # Last, so that a notebook that was cut short is never taken for a finished one.
+    closing = {"text/html": tag("p", tag("small", search.verdict)), "text/plain": search.verdict}
+    log.bundle({MIME_TYPE: search.summary().to_json(), **closing})
+
+
+def _show(log: NotebookOutput, page: Html, text: str) -> None:
+    log.bundle({"text/html": page, "text/plain": text})
+
+
+def _badge(status: Verdict) -> Html:
+    return tag("b", status, style=f"color: { {Verdict.OK: _GREEN, Verdict.INCOMPLETE: _AMBER}.get(status, _RED) }")
+
+
+def _number(value: float, column: str) -> str:
+    return "–" if math.isnan(value) else f"{value:,.0f}" if column in (BYTES, FLOPS) else f"{value:.3g}"
+
+
+def _table(search: Search, rows: Sequence[Row], caption: str = "", first: int = 1, with_status: bool = False) -> Html:
+    """Columns in which nothing was measured are left out."""
+    columns = [column for column in search.columns if any(not math.isnan(row.value(column)) for row in search.rows)]
+    cells = [
+        (
+            number,
+            *row.configuration.values(),
+            *[_badge(row.status)] * with_status,
+            *(_number(row.value(column), column) for column in columns),
+        )
+        for number, row in enumerate(rows, first)
+    ]
+    return markup.table(("#", *search.parameters, *["status"] * with_status, *map(search.label, columns)), cells, caption)
+
+
+def _write_rows(log: NotebookOutput, search: Search, rows: Sequence[Row], caption: str) -> None:
+    rest = rows[_ROWS_SHOWN:_ROWS_LISTED]
+    more = markup.folded(f"{len(rest):,} more", _table(search, rest, first=_ROWS_SHOWN + 1)) if rest else ""
+    _show(log, join([_table(search, rows[:_ROWS_SHOWN], caption), more]), f"{len(rows)} configurations")
+
+
+def _write_front(log: NotebookOutput, search: Search) -> None:
+    from notebook_harness.tuning import figures
+
+    log.h2(f"Error against {'time' if search.on_gpu else 'bytes moved'}")
+    if not figures.plottable(search):
+        log.p(f"No right configuration has both a cost and a finite {search.metric}, so there is nothing to plot.")
+        return
+    caption = "Each right configuration. None has both less error and a lower cost than one on the front."
+    log.figure(figures.pareto(search), caption)
+    _write_rows(log, search, search.front, "The Pareto front")
+
+
+def _write_effects(log: NotebookOutput, search: Search) -> None:
+    from notebook_harness.tuning import figures
+
+    varied = [name for name in search.parameters if len({row.configuration[name] for row in search.rows}) > 1]
+    if not varied:
+        return
+    log.h2("Each parameter's effect")
+    for start in range(0, len(varied) if figures.plottable(search) else 0, _PANELS):
+        caption = "Each right configuration, by one parameter's value. A bar marks the median."
+        log.figure(figures.effects(search, varied[start : start + _PANELS]), caption)
+    table = []
+    for name in varied:
+        groups: dict[object, list[Row]] = {value: [] for value in search.parameters[name]}
+        for row in search.rows:
+            groups[row.configuration[name]].append(row)
+        for value, rows in groups.items():
+            right = [row for row in rows if row.status == Verdict.OK]
+            medians = (_number(_median(right, column), column) for column in (search.cost, ERROR))
+            fitting = sum(row.fits(search.limits) for row in rows)
+            table += [(name, value, len(rows), len(right), fitting, *medians)] * bool(rows)
+    medians = (f"median {search.label(column)}" for column in (search.cost, ERROR))
+    log.table(table, ("parameter", "value", "tried", "right", "within budget", *medians))
+
+
+def _median(rows: list[Row], column: str) -> float:
+    values = [row.value(column) for row in rows]
+    return math.nan if not values or any(map(math.isnan, values)) else statistics.median(values)
+
+
+def _write_rejections(log: NotebookOutput, search: Search) -> None:
+    kinds: dict[tuple[Verdict, str], list[Row]] = {}
+    for row in search.rows:
+        if row.status != Verdict.OK:
+            kinds.setdefault((row.status, row.measurement.kind), []).append(row)
+    over = [row for row in search.right if not row.fits(search.limits)]
+    if not kinds and not over:
+        return
+    log.h2("Why configurations were rejected")
+    for same in sorted(kinds.values(), key=len, reverse=True)[:_KINDS_SHOWN]:
+        first, where = same[0], f": {_in_common(search, same)}."
+        example = f" With {spell(first.configuration)}:" * (len(same) > 1)
+        page = join([tag("p", _badge(first.status), where, example), markup.preformatted(first.measurement.reason)])
+        _show(log, page, f"{first.status}{where}\n{first.measurement.reason}")
+    if len(kinds) > _KINDS_SHOWN:
+        log.p(f"… and {len(kinds) - _KINDS_SHOWN} more kinds. The results' reason column has them all.")
+    if over:
+        doomed = ", ".join(_always(search, search.right, over))
+        text = f": {len(over)} right configuration(s) miss {search.budget}" + f", as do all with {doomed}" * bool(doomed)
+        _show(log, tag("p", tag("b", "over budget", style=f"color: {_AMBER}"), f"{text}."), f"over budget{text}")
+
+
+def _always(search: Search, among: list[Row], hit: list[Row]) -> list[str]:
+    """The settings that are found only in `hit`."""
+    inside = set(map(id, hit))
+    spared = {item for row in among if id(row) not in inside for item in row.configuration.items()}
+    seen = {item for row in hit for item in row.configuration.items()}
+    settings = [(name, value) for name, values in search.parameters.items() for value in values]
+    return [f"{name}={value}" for name, value in settings if spared and (name, value) in seen - spared]
+
+
+def _in_common(search: Search, rows: list[Row]) -> str:
+    """What sets these configurations apart from the others that were tried."""
+    if len(rows) == 1:
+        return spell(rows[0].configuration)
+    clauses = []
+    for name, values in search.parameters.items():
+        own, tried = ({row.configuration[name] for row in listed} for listed in (rows, search.rows))
+        if own != tried:
+            clauses.append(f"{name}={' or '.join(str(value) for value in values if value in own)}")
+    return f"{len(rows)} configurations" + f", all with {' and '.join(clauses)}" * bool(clauses)
