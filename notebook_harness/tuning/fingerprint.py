@@ -16,7 +16,9 @@ _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "
 def fingerprint(value: object) -> str:
     digest = hashlib.sha256()
     for piece in _pieces(value, {}):
-        digest.update(hashlib.sha256(piece.encode(errors="backslashreplace") if isinstance(piece, str) else piece).digest())
+        digest.update(
+            hashlib.sha256(piece.encode(errors="backslashreplace") if isinstance(piece, str) else piece).digest()
+        )
     return digest.hexdigest()
 
 

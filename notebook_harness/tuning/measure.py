@@ -8,10 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from notebook_harness.cuda import arguments, gpu, session
+from notebook_harness.cuda import session
 from notebook_harness.cuda.faults import KernelError
 from notebook_harness.cuda.kernel import Kernel
-from notebook_harness.cuda.launch import Launch
 from notebook_harness.cuda.nvrtc import CompileError, is_user_file
 from notebook_harness.errors import IncompleteError, UsageError
 from notebook_harness.numerics.tolerance import Arrays
@@ -30,14 +29,14 @@ def measure(plan: Plan, expected: Arrays, observers: Mapping[str, OutputObserver
         _check_the_gpu_works()
     start = time.perf_counter()
     try:
-        outputs, record = _run(plan)
+        outputs, record = _run(plan, counters=True)
         found = verify(plan, outputs, expected)
         if record.unchecked and found.status == Verdict.OK:
             found = Measurement(Verdict.INCOMPLETE, record.unchecked, record.unchecked)
         if record.counters:
             found = replace(found, bytes_moved=int(record.counters.bytes_moved), flops=int(record.counters.flops))
         if record.device == "cuda" and found.status == Verdict.OK:
-            found = replace(found, times=_times(plan, record))
+            found = replace(found, times=_times(plan))
     except CompileError as error:
         found = _not_compiled(str(error))
     except KernelError as error:
@@ -56,24 +55,20 @@ def observe_again(
     return replace(known, observed={**known.observed, **_observe(observers, expected, _run(plan)[0])})
 
 
-def _run(plan: Plan) -> tuple[dict[str, np.ndarray], session.LaunchRecord]:
+def _run(plan: Plan, **settings: bool) -> tuple[dict[str, np.ndarray], session.LaunchRecord]:
     values, log = plan.arguments(), list[session.LaunchRecord]()
     try:
-        with session.using(log=log, counters=True):
+        with session.using(log=log, **settings):
             plan.kernel(*values.values(), **plan.geometry(plan.scope()))
     except UsageError as error:
         raise UsageError(f"with {spell(plan.configuration)}: {error}") from None
     return {name: values[name] for name in plan.sources}, log[-1]
 
 
-def _times(plan: Plan, checked: session.LaunchRecord) -> list[float]:
-    """The checked launch was the warm-up. These are the same launch, so the emulator needn't rehearse them."""
-    compiled, shared, times = plan.kernel.compile(), plan.geometry(plan.scope())["shared"], []
-    for _ in range(plan.tuning.repeats):
-        values = tuple(plan.arguments().values())
-        with arguments.bound(compiled.name, compiled.parameters, values) as bound:
-            times.append(gpu.run(Launch(compiled, checked.grid, checked.block, shared, bound)))
-    return times
+def _times(plan: Plan) -> list[float]:
+    """The checked launch was the warm-up. These repeat it, so the emulator needn't rehearse them."""
+    records = (_run(plan, timing=True)[1] for _ in range(plan.tuning.repeats))
+    return [record.gpu_seconds for record in records if record.gpu_seconds is not None]
 
 
 def _check_the_gpu_works() -> None:

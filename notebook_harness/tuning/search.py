@@ -55,10 +55,10 @@ class Searcher:
         return self.planner.key(plan, (self._setting, self.tuning.repeats if self.device == "cuda" else 0))
 
     def run(self, progress: bool = False) -> Search:
-        with session.using(device=self.device), Cache(self.path) as cache, _bar(progress) as bar:
+        with session.using(device=self.device), Cache(self.path) as cache, progress_bar(progress) as bar:
             task = bar.add_task(f"tuning {self.tuning.title}", total=len(self.plans))
             rows = []
-            for row in self._rows(cache):
+            for row in self.rows(cache):
                 rows.append(row)
                 bar.update(task, advance=1, refresh=True)
             bar.update(task, description=f"validating {self.tuning.title}", refresh=True)
@@ -69,7 +69,7 @@ class Searcher:
                     cache.put(self.key(plan), replace(before.measurement, valid=after.measurement.valid))
         return search
 
-    def _rows(self, cache: Cache) -> Iterator[Row]:
+    def rows(self, cache: Cache) -> Iterator[Row]:
         """Cached measurements count towards `seconds`, so that a resumed search stops where a whole one would."""
         spent = 0.0
         for plan in self.plans:
@@ -129,7 +129,7 @@ class Searcher:
         return Search(tuning.title, parameters, rows, metric, tuning.limits, device, on_gpu, coverage, versions)
 
 
-def _bar(wanted: bool) -> Progress:
+def progress_bar(wanted: bool) -> Progress:
     """It redraws between measurements only: a thread that did so during them would disturb the timings."""
     console = Console(stderr=True)
     return Progress(

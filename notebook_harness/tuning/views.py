@@ -79,7 +79,9 @@ def _table(search: Search, rows: Sequence[Row], caption: str = "", first: int = 
         )
         for number, row in enumerate(rows, first)
     ]
-    return markup.table(("#", *search.parameters, *["status"] * with_status, *map(search.label, columns)), cells, caption)
+    return markup.table(
+        ("#", *search.parameters, *["status"] * with_status, *map(search.label, columns)), cells, caption
+    )
 
 
 def _write_rows(log: NotebookOutput, search: Search, rows: Sequence[Row], caption: str) -> None:
@@ -147,7 +149,9 @@ def _write_rejections(log: NotebookOutput, search: Search) -> None:
         log.p(f"… and {len(kinds) - _KINDS_SHOWN} more kinds. The results' reason column has them all.")
     if over:
         doomed = ", ".join(_always(search, search.right, over))
-        text = f": {len(over)} right configuration(s) miss {search.budget}" + f", as do all with {doomed}" * bool(doomed)
+        text = f": {len(over)} right configuration(s) miss {search.budget}" + f", as do all with {doomed}" * bool(
+            doomed
+        )
         _show(log, tag("p", tag("b", "over budget", style=f"color: {_AMBER}"), f"{text}."), f"over budget{text}")
 
 

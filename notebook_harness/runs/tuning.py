@@ -1,0 +1,155 @@
+"""`notebook-harness tune`: fills the cache in a sandbox, with a progress bar, then executes templates/tuning.ipynb."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from notebook_harness.core.summary import Summary
+from notebook_harness.cuda import session
+from notebook_harness.errors import IncompleteError, UsageError, unknown
+from notebook_harness.files import safe_stem
+from notebook_harness.notebook.output import NotebookOutput
+from notebook_harness.runs import targets
+from notebook_harness.runs.execution import Job, crashed, execute
+from notebook_harness.runs.limits import Limits
+from notebook_harness.runs.reports import save
+from notebook_harness.runs.sandbox import DiedError, Sandbox
+from notebook_harness.tuning.cache import Cache
+from notebook_harness.tuning.search import Searcher, progress_bar
+from notebook_harness.tuning.spec import Tuning
+from notebook_harness.tuning.views import write_tuning
+
+if TYPE_CHECKING:
+    from notebook_harness.tuning.frame import TuningFrame
+
+#: How long the sandbox measures before it reports its progress. The time limit applies to each such step.
+_STEP_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class TuningRequest:
+    """Its fields are the parameters of templates/tuning.ipynb. None leaves a choice to the `Tuning`."""
+
+    target: str
+    #: Where `target` is looked for, and the search runs.
+    folder: str | None = None
+    device: str | None = None
+    seed: int | None = None
+    sample: int | None = None
+    seconds: float | None = None
+    cache: str | None = None
+
+    @classmethod
+    def of(cls, variables: Mapping[str, Any]) -> Self:
+        return cls(**{field.name: variables[field.name] for field in fields(cls) if field.name in variables})
+
+    def tunings(self) -> dict[str, Tuning]:
+        """By the target that names each alone."""
+        module, home, wanted = targets.import_home(self.target)
+        found: dict[str, Tuning] = {}
+        for variable, value in vars(module).items():
+            listed = [item for item in (value if isinstance(value, list | tuple) else [value]) if type(item) is Tuning]
+            for number, tuning in enumerate(listed, 1):
+                name = tuning.name or (variable if value is tuning else f"{variable}-{number}")
+                if tuning not in found.values():
+                    found[name if name not in found else f"{name}-{len(found) + 1}"] = tuning
+        if not found:
+            raise UsageError(f"{home} has nothing to tune. Add, at the top level: search = nh.Tuning(kernel, ...)")
+        named = vars(module).get(wanted)
+        held = named if isinstance(named, list | tuple) else [named]
+        chosen = [n for n, tuning in found.items() if wanted in ("", n) or any(tuning is item for item in held)]
+        if not chosen:
+            raise unknown(f"tuning in {home}:", wanted, found)
+        given = {"seed": self.seed, "sample": self.sample, "seconds": self.seconds, "cache": self.cache}
+        overrides: dict[str, Any] = {option: value for option, value in given.items() if value is not None}
+        return {f"{home}:{name}": replace(found[name], name=name, **overrides) for name in chosen}
+
+    def tune(self) -> "TuningFrame":
+        from notebook_harness.tuning.frame import tune
+
+        with contextlib.chdir(self.folder or Path.cwd()):
+            if len(found := self.tunings()) > 1:
+                raise UsageError(f"a notebook takes one tuning. Choose from: {', '.join(found)}.")
+            return tune(*found.values(), device=self.device, progress=False)
+
+
+def show(results: "TuningFrame") -> None:
+    """Displays the whole tuning report in the running notebook."""
+    write_tuning(NotebookOutput(title=results.search.name), results.search)
+
+
+def write_tunings(
+    texts: Sequence[str], overrides: TuningRequest, limits: Limits, out: Path
+) -> Iterator[tuple[Summary, Path]]:
+    """Gives each search's verdict and page. Every mistake that planning can show is raised before any search runs."""
+    with Sandbox(limits) as sandbox:
+        jobs: dict[str, Job] = {}
+        for text in texts:
+            jobs |= _jobs(sandbox, replace(overrides, target=text, folder=str(Path.cwd())), limits)
+        taken: set[str] = set()
+        for job in [replace(job, stem=safe_stem(job.name, taken)) for job in jobs.values()]:
+            cause = job.broken or _fill_cache(sandbox, job)
+            outcome = crashed(job, cause) if cause else execute(job)
+            save(job, outcome, out)
+            yield outcome.summary, out / f"{job.stem}.html"
+
+
+def _jobs(sandbox: Sandbox, request: TuningRequest, limits: Limits) -> dict[str, Job]:
+    def job(name: str, target: str, broken: str = "") -> Job:
+        parameters = asdict(replace(request, target=target))
+        return Job(name, parameters, "tuning.ipynb", ("tuning",), limits=limits, broken=broken)
+
+    try:
+        return {target: job(name, target) for target, name in sandbox.call(_plan, asdict(request)).items()}
+    except DiedError as error:
+        return {request.target: job(request.target, request.target, f"importing {request.target} failed: {error}")}
+
+
+def _fill_cache(sandbox: Sandbox, job: Job) -> str:
+    """Why the search stopped short; empty if it didn't."""
+    with progress_bar(wanted=True) as bar:
+        task = bar.add_task(f"tuning {job.name}", total=None)
+        try:
+            while step := sandbox.call(_step, job.parameters):
+                if "stopped" in step:
+                    return str(step["stopped"])
+                bar.update(task, **step, refresh=True)
+        except DiedError as error:
+            return f"{error}. What was measured is in the cache, and the next run resumes from there."
+    return ""
+
+
+# The rest runs inside the sandbox.
+
+_searches: dict[str, Iterator[dict[str, Any]]] = {}
+
+
+def _plan(parameters: dict[str, Any]) -> dict[str, str]:
+    request = TuningRequest(**parameters)
+    tunings = request.tunings()
+    _searches.update({target: _steps(Searcher(tuning, request.device)) for target, tuning in tunings.items()})
+    return {target: tuning.title for target, tuning in tunings.items()}
+
+
+def _step(parameters: dict[str, Any]) -> dict[str, Any] | None:
+    if parameters["target"] not in _searches:  # the sandbox has died since, in another search
+        _plan(parameters)
+    try:
+        with session.using(device=parameters["device"]):
+            return next(_searches[parameters["target"]], None)
+    except IncompleteError as error:
+        return {"stopped": str(error)}
+
+
+def _steps(searcher: Searcher) -> Iterator[dict[str, Any]]:
+    if searcher.path is None:  # nothing could be kept, so the notebook does all the work
+        return
+    with Cache(searcher.path) as cache:
+        due = 0.0
+        for done, _ in enumerate(searcher.rows(cache), 1):
+            if time.monotonic() > due:
+                yield {"completed": done, "total": len(searcher.plans)}
+                due = time.monotonic() + _STEP_SECONDS
