@@ -1,67 +1,71 @@
 """Digests of data and of Python code, for cache keys. Where it is unsure, a digest differs: that only costs time."""
 
-import functools
+import copyreg
 import hashlib
 import sys
 import sysconfig
 import types
+import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from notebook_harness.core.inputs import as_array
+
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
 def fingerprint(value: object) -> str:
-    digest = hashlib.sha256()
-    for piece in _pieces(value, {}):
-        digest.update(
-            hashlib.sha256(piece.encode(errors="backslashreplace") if isinstance(piece, str) else piece).digest()
-        )
-    return digest.hexdigest()
+    try:
+        return _digest(value, {}).hex()
+    except Exception:  # something has no content to go by, such as an open file
+        return uuid.uuid4().hex
 
 
-def _pieces(value: Any, open_: dict[int, object]) -> Iterator[str | bytes]:
-    """`open_` holds the containers that the walk is inside, since code often refers to itself."""
-    yield type(value).__name__
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        yield f"{value.dtype} {value.shape} {value.strides}"
-        yield value.tobytes()
-    elif id(value) in open_:
-        yield f"cycle {list(open_).index(id(value))}"
-    elif (parts := _parts(value)) is None:
-        yield value.__name__ if isinstance(value, types.ModuleType) else repr(value)
-    else:
-        yield str(len(parts))
-        for part in parts:
-            yield from _pieces(part, {**open_, id(value): value})
+def _digest(value: Any, seen: dict[int, tuple[bytes, object]]) -> bytes:
+    """`seen` keeps each value alive, so that its id stays its own."""
+    if id(value) not in seen:
+        seen[id(value)] = b"code that refers to itself", value
+        parts = _parts(value)
+        content = b"".join(_digest(part, seen) for part in parts) if isinstance(parts, list) else parts
+        content = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+        seen[id(value)] = hashlib.sha256(f"{type(value).__name__} ".encode() + content).digest(), value
+    return seen[id(value)][0]
 
 
-def _parts(value: Any) -> list[Any] | None:
-    """What a value's behaviour depends on; None where its repr says that."""
+def _parts(value: Any) -> list[Any] | str | bytes:
+    """What a value's behaviour depends on. A repr won't do in general, since it may leave things out."""
+    if isinstance(value, bytes | str):
+        return value
+    if isinstance(value, int | float | complex | np.dtype | None) or value is Ellipsis:
+        return repr(value)
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        return [value.dtype, value.shape, value.strides, value.tobytes()]
     if isinstance(value, Mapping):
         return [part for item in value.items() for part in item]
-    if isinstance(value, list | tuple | np.ndarray):
+    if isinstance(value, list | tuple):
         return list(value)
     if isinstance(value, set | frozenset):
         return sorted(value, key=repr)
+    if isinstance(value, types.ModuleType):
+        return value.__name__
     if isinstance(value, types.CodeType):
         return [value.co_code, value.co_consts, value.co_names]
-    if isinstance(value, types.MethodType):
-        return [value.__func__, value.__self__]
-    if isinstance(value, staticmethod | classmethod | property | functools.partial):
-        return [getattr(value, name, None) for name in ("__func__", "fget", "func", "args", "keywords")]
+    if isinstance(value, types.MethodType | staticmethod | classmethod | property):
+        return [getattr(value, name, None) for name in ("__func__", "__self__", "fget")]
     if isinstance(value, types.FunctionType):
         return _function_parts(value)
     if isinstance(value, type):
         own = {name: member for name, member in vars(value).items() if _is_behaviour(name, member)}
-        return None if _is_installed(value) else [value.__bases__, own]
-    if hasattr(value, "detach") and hasattr(value, "double"):  # a tensor's repr leaves values out
-        return [value.detach().double().cpu().numpy()]
-    if isinstance(value, types.ModuleType) or not hasattr(value, "__dict__") or _is_installed(type(value)):
-        return None
-    return [type(value), vars(value)]
+        return repr(value) if _is_installed(value) else [value.__bases__, own]
+    if hasattr(value, "detach"):
+        return [as_array(value)]
+    # The recipe that `copy` rebuilds an object from, or the name of one that is a module's global.
+    recipe = copyreg.dispatch_table.get(type(value), lambda thing: thing.__reduce_ex__(4))(value)
+    if isinstance(recipe, str):
+        return [recipe, getattr(value, "__wrapped__", None)]
+    return [list(part) if isinstance(part, Iterator) else part for part in recipe]
 
 
 def _function_parts(function: types.FunctionType) -> list[Any]:

@@ -102,7 +102,8 @@ def is_unwritten(array: np.ndarray) -> bool:
 
 def _converted(value: Any, original: Any, dtype: str | None) -> Any:
     if not is_array(value):
-        return value if dtype is None else np.asarray(value).astype(dtype_of(dtype))[()]
+        # A struct's fields may be arrays, which the kernel could write.
+        return copy.deepcopy(value) if dtype is None else np.asarray(value).astype(dtype_of(dtype))[()]
     wanted, by_columns = dtype_of(dtype) if dtype else value.dtype, np.isfortran(original)
     if is_unwritten(value):
         return poison.empty(value.shape[::-1], wanted).T if by_columns else poison.empty(value.shape, wanted)
@@ -116,7 +117,7 @@ class Planner:
     def __init__(self, tuning: Tuning) -> None:
         self.tuning = tuning
         self.texts, _ = tuning.kernel.source.read()
-        code = "\n".join(self.texts.values())
+        code = "\n".join((*self.texts.values(), *tuning.kernel.source.options))
         # NVIDIA's headers use names such as T and x, so a parameter is a macro only where the source needs it.
         mentioned = set(tuning.parameters if "##" in code else re.findall(r"\w+", code))
         templated = set(re.findall(r"\w+", tuning.kernel.source.name.partition("<")[2]))
@@ -134,7 +135,8 @@ class Planner:
             return all(rules.evaluate(rule, scope, "a restriction") for rule in tuning.restrictions)
 
         seed = int(tuning.seed) if tuning.sample or tuning.seconds else None
-        plans = list(map(self.plan, space.configurations(dict(tuning.parameters), allows, tuning.sample, seed)))
+        sample = tuning.sample or (space.MOST_CONFIGURATIONS if tuning.seconds else None)
+        plans = list(map(self.plan, space.configurations(dict(tuning.parameters), allows, sample, seed)))
         # A small sample may miss the only configurations that use a parameter.
         for name, values in tuning.parameters.items() if seed is None else ():
             if len(values) > 1 and name not in self._used:

@@ -119,7 +119,7 @@ class Searcher:
     def _search(self, rows: list[Row]) -> Search:
         tuning, (device, versions) = self.tuning, self._setting
         total = space.combinations(dict(tuning.parameters))
-        if len(rows) < len(self.plans) or len(rows) == tuning.sample != total:
+        if len(rows) < len(self.plans) or len(rows) == (tuning.sample or space.MOST_CONFIGURATIONS) != total:
             coverage = f"a random {len(rows):,} of {total:,} combinations, with seed {tuning.seed}"
         else:
             pruned = total - len(rows)

@@ -95,10 +95,13 @@ class _Output:
 
     def _passed(self, allowed: np.ndarray) -> Measurement:
         caught = sensitivity(self.expected, allowed)
-        if not self.got.size or (caught is not None and caught >= 1):
-            why = "the error that its precision allows would accept all zeros" if self.got.size else "it is empty"
-            return Measurement(Verdict.INCOMPLETE, f"{self.name} can't be verified: {why}", "blind")
-        return Measurement(Verdict.OK, sensitivity=caught)
+        if not np.isfinite(floats.wide(self.expected)).any():
+            why = "no expected value is finite"
+        elif caught is not None and caught >= 1:
+            why = "the error that its precision allows would accept all zeros"
+        else:
+            return Measurement(Verdict.OK, sensitivity=caught)
+        return Measurement(Verdict.INCOMPLETE, f"{self.name} can't be verified: {why}", why)
 
     def _failed(self, ratios: np.ndarray, allowed: np.ndarray) -> Measurement:
         wrong = ratios > 1

@@ -118,6 +118,9 @@ def test_a_changed_observer_looks_again(scaling):
     [
         "def thing(): return {}",
         "LIMIT = {}\ndef helper(): return [LIMIT for _ in range(2)]\ndef thing(): return helper() + thing()",
+        "import functools\n@functools.cache\ndef thing(): return {}",
+        "from numpy import exp, median\nfrom math import sqrt\nthing = lambda x: sqrt(median(exp(x[..., {}])))",
+        "import dataclasses\n@dataclasses.dataclass\nclass Own:\n  limit: int\nthing = Own({})",
         "thing = (lambda held: lambda: held)({})",
         "class Base:\n  limit = {}\nclass Own(Base): pass\nthing = Own()",
         "class Own:\n  @staticmethod\n  def f(): return {}\nthing = Own()",
@@ -127,7 +130,7 @@ def test_a_changed_observer_looks_again(scaling):
 )
 def test_a_fingerprint_follows_what_code_depends_on(source):
     def of(value):
-        exec(source.format(value), namespace := {"__name__": "users"})
+        exec(source.format(value), namespace := {"__name__": "__main__"})
         return fingerprint(namespace["thing"])
 
     assert of(1) == of(1) != of(2)

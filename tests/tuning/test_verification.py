@@ -66,3 +66,7 @@ def test_a_threshold_that_rounding_crosses_is_no_fault():
     body = "y[threadIdx.x] = float(x[0]) > LIMIT;"
     found = statuses(body, x, lambda x: (x[:, 0] > 1).astype(float), LIMIT=[1, 1.1], REAL=["half"])
     assert found == ["ok", "wrong result"]
+
+
+def test_an_unwritten_output_never_passes_for_an_expected_nan():
+    assert statuses("", normal(4, 1), np.full(4, np.nan), REAL=["float"]) == ["incomplete"]
