@@ -38,6 +38,7 @@ def precision_tables(trial: Trial) -> list[Table]:
         return []
     with session.using(log=None):
         results = _in_every_dtype(sample, outputs)
+    baseline: Arrays
     if sample.expected is not None and sample.oracle and sample.oracle.independent:
         baseline, source = sample.expected, "the reference"
     else:

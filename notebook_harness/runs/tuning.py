@@ -73,7 +73,7 @@ class TuningRequest:
         with contextlib.chdir(self.folder or Path.cwd()):
             if len(found := self.tunings()) > 1:
                 raise UsageError(f"a notebook takes one tuning. Choose from: {', '.join(found)}.")
-            return tune(*found.values(), device=self.device, progress=False)
+            return tune(next(iter(found.values())), device=self.device, progress=False)
 
 
 def show(results: "TuningFrame") -> None:

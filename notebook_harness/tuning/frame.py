@@ -81,7 +81,7 @@ def tune(
     A fault in a configuration never raises: it is a row. A mistake in the call raises.
     """
     if isinstance(kernel, Tuning):
-        given = {"arguments": arguments, "parameters": parameters}
+        given: dict[str, Any] = {"arguments": arguments, "parameters": parameters}
         tuning = replace(kernel, **options, **{name: value for name, value in given.items() if value is not None})
     elif arguments is None or parameters is None:
         raise UsageError('tune needs arguments and parameters too, as in tune(kernel, [y, x, n], {"TILE": [8, 16]})')

@@ -75,11 +75,11 @@ class Tuning:
             )
         for option, least in (("sample", 1), ("repeats", 1), ("seed", 0)):
             value = getattr(self, option)
-            if not (isinstance(value, numbers.Integral) and value >= least) and (option, value) != ("sample", None):
+            if not (isinstance(value, numbers.Integral) and int(value) >= least) and (option, value) != ("sample", None):
                 raise UsageError(f"{option} must be an integer, {least} or more; got {value!r}")
         for option in ("seconds", "tolerance"):
             value = getattr(self, option)
-            if not (isinstance(value, numbers.Real) and 0 < value < math.inf) and (option, value) != ("seconds", None):
+            if not (isinstance(value, numbers.Real) and 0 < float(value) < math.inf) and (option, value) != ("seconds", None):
                 raise UsageError(f"{option} must be a positive number; got {value!r}")
         for option in ("derived", "shapes"):
             if not isinstance(getattr(self, option), Mapping):

@@ -22,7 +22,7 @@ def names_a_precision(value: object) -> bool:
     return isinstance(value, str) and value.lower() in _DTYPES
 
 
-def precision_named(value: object, parameter: str) -> str:
+def precision_named(value: Any, parameter: str) -> str:
     """The NumPy name of the float type that a parameter's value stands for."""
     if found := _DTYPES.get(value.lower() if isinstance(value, str) else value):
         return found

@@ -15,9 +15,8 @@ from notebook_harness.tuning.measurement import Measurement, Verdict
 from notebook_harness.tuning.plan import Plan, is_array, is_unwritten
 
 _HALF_SUM = re.compile(r"^\s*\{?\s*(?:add|sub|fma|atom|red)\.[\w.]*?f16|mma\.\S*?(?:row|col)\.f16\.", re.MULTILINE)
-#: In epsilons: a nudge that the kernel's own types won't round away, and one that crosses any jump within rounding.
-_OWN_DTYPE_STEP, _JUMP_STEP = 4, 16
-_JUMP_ROUNDS = 4
+#: In epsilons: a nudge that the kernel's own types won't round away.
+_OWN_DTYPE_STEP = 4
 _TIED_VALUES, _TIE_WINDOW = 4, 1000
 
 
@@ -89,7 +88,7 @@ class _Output:
             if not (error_ratio(errors, allowed) > 1).any():
                 return self._passed(allowed)
         if self._has_function:
-            allowed = np.maximum(allowed, self._jump_sizes())
+            allowed = np.maximum(allowed, np.where(np.isfinite(errors), self._leaps(), 0))
         ratios = error_ratio(errors, allowed)
         return self._failed(ratios, allowed) if (ratios > 1).any() else self._passed(allowed)
 
@@ -153,13 +152,10 @@ class _Output:
         here, step = (self.expected, eps) if self._has_function else (self.got, _OWN_DTYPE_STEP * eps)
         return tolerance.conditioning(self._at, self._point, {self.name: here}, step, self._rng())[self.name]
 
-    def _jump_sizes(self) -> np.ndarray:
+    def _leaps(self) -> np.ndarray:
         """Where rounding alone could flip an element, as at a threshold, how far that could move it."""
-        eps, rng, here = self._arithmetics[0].eps, self._rng(), {self.name: self.expected}
-        flips = tolerance.near_jumps(self._at, self._point, here, eps, rng, keep_ties=True)[self.name]
-        step = max(_JUMP_STEP * eps, EPS32)
-        moves = [tolerance.conditioning(self._at, self._point, here, step, rng)[self.name] for _ in range(_JUMP_ROUNDS)]
-        return np.where(flips, 2 * step * np.max(moves, axis=0), 0.0)
+        eps, here = self._arithmetics[0].eps, {self.name: self.expected}
+        return tolerance.leaps(self._at, self._point, here, eps, self._rng(), keep_ties=True)[self.name]
 
     @staticmethod
     def _rng() -> np.random.Generator:
