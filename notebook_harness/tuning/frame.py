@@ -14,7 +14,7 @@ from notebook_harness.notebook.output import NotebookOutput
 from notebook_harness.tuning.results import Row, Search
 from notebook_harness.tuning.search import Searcher
 from notebook_harness.tuning.space import Configuration
-from notebook_harness.tuning.spec import Tuning
+from notebook_harness.tuning.spec import ERROR, Tuning
 from notebook_harness.tuning.views import overview, write_tuning
 from notebook_harness.validation.report import Report
 
@@ -61,7 +61,10 @@ class TuningFrame(pd.DataFrame):
         return log.save(path)
 
     def __repr__(self) -> str:
-        return f"{self.search}\n\n{pd.DataFrame(self)!r}"
+        """A terminal is too narrow for every column, and pandas would drop the status first."""
+        main = [c for c in self if c in (*self.search.parameters, "status", "within_budget", ERROR, self.search.cost)]
+        others = ", ".join(str(column) for column in self if column not in main)
+        return f"{self.search}\n\n{self[main]!r}\nother columns: {others}"
 
     def _repr_html_(self) -> str:
         return markup.join([overview(self.search), markup.Html(pd.DataFrame(self)._repr_html_() or "")])

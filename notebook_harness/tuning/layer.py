@@ -6,16 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from notebook_harness.checks import CHECKS
+from notebook_harness.core import sweep
 from notebook_harness.core.inputs import BATCH, Input, as_input
 from notebook_harness.core.spec import Spec
 from notebook_harness.errors import UsageError, unknown
-from notebook_harness.numerics.floats import PRECISIONS, as_type, is_float
+from notebook_harness.numerics.floats import PRECISIONS, as_type, identical, is_float
 from notebook_harness.tuning.plan import Plan, is_array, is_unwritten, scalars
 from notebook_harness.tuning.rules import spell
 from notebook_harness.tuning.verify import Rounding, longest_sum
-
-#: About the longest axis that the sweep of sizes reaches.
-_LONGEST_SWEPT = 4099
 
 
 class KernelLayer:
@@ -52,15 +51,15 @@ class KernelLayer:
             if name not in self.inputs and self.shapes[name].size_names and not _is_uniform(array):
                 raise UsageError(f"{name} can't be resized, since no function in expected takes it. Fix its shape.")
 
-    def spec(self) -> Spec | None:
-        """None if the kernel has no input to vary."""
+    def specs(self) -> list[Spec]:
+        """The strictest first. There are none if the kernel has no input to vary."""
         options = self.plan.tuning.validation
         if callable(options):
             if not isinstance(spec := options(dict(self.plan.configuration)), Spec):
                 raise UsageError(f"the validation function must return an nh.Spec; got {type(spec).__name__}")
-            return spec
-        if not self.inputs:
-            return None
+            return [spec]
+        if options is False or not self.inputs:
+            return []
         rounding = Rounding.of(self.plan)
         # Values are drawn in the type with the least range, so that every argument can hold them.
         coarsest = max(rounding.dtypes, key=PRECISIONS.__getitem__, default="float32")
@@ -76,20 +75,20 @@ class KernelLayer:
             "name": self.plan.tuning.title,
             "dtypes": [dtype],
             "precision": rounding.coarsest if rounding.coarsest != dtype else None,
-            "tolerance": self._tolerance(rounding),
+            "tolerance": rounding.factor,
+            "checks": _checks(),
             "batched": any(BATCH in self.shapes[name].shape for name in self.inputs if self.shapes),
             "seed": self.plan.tuning.seed,
         }
-        return Spec(layer, **{**defaults, **(options if isinstance(options, Mapping) else {})})
-
-    def _tolerance(self, rounding: Rounding) -> float:
-        """The checks expect sums in float32. The budget has already accepted narrower ones, so allow for them."""
+        spec = Spec(layer, **{**defaults, **(options if isinstance(options, Mapping) else {})})
         strict, *narrow = rounding.arithmetics()
         if not narrow:
-            return rounding.factor
-        terms = max(longest_sum(self.plan, self.arrays[name]) for name in self.plan.sources)
-        terms = max(terms, _LONGEST_SWEPT * bool(self.shapes))
-        return rounding.factor * round(narrow[0].relative_error(terms) / strict.relative_error(terms))
+            return [spec]
+        # The checks expect sums in float32. The budget has already accepted narrower ones, so allow for them.
+        lengths = [size for case in sweep.cases(spec) for size in case.sizes.values()]
+        terms = max(*lengths, 1, *(longest_sum(self.plan, self.arrays[name]) for name in self.plan.sources))
+        factor = round(narrow[0].relative_error(terms) / strict.relative_error(terms))
+        return [spec, replace(spec, tolerance=spec.tolerance * factor)]
 
     def _input(self, name: str, dtype: str) -> Any:
         array = self.arrays[name]
@@ -118,11 +117,12 @@ class KernelLayer:
     def _launch(self, inputs: Mapping[str, np.ndarray], dtype: str) -> tuple[np.ndarray, ...]:
         if any(is_float(array.dtype) and array.dtype.name != dtype for array in inputs.values()):
             raise TypeError("the configuration fixes the types")
-        changes = self._changes(inputs)
-        arguments, geometry = self.plan.arguments(changes), self.plan.geometry(self.plan.scope(changes))
+        arguments = self.plan.launch(self._changes(inputs))
+        before = self.plan.arguments(self._changes(inputs))
+        for name in inputs.keys() - self.plan.sources.keys():
+            if not identical(arguments[name], before[name]):  # the kernel had a copy, and the checks should see this
+                inputs[name][...] = arguments[name]
         outputs = [arguments[name] for name in self.plan.sources]
-        if any(output.size for output in outputs):
-            self.plan.kernel(*arguments.values(), **geometry)
         # The checks take an output in the inputs' type, or in float32 from 16 bits.
         wanted = (dtype, "float32" if "16" in dtype else dtype)
         return tuple(output if output.dtype.name in wanted else as_type(output, wanted[1]) for output in outputs)
@@ -130,6 +130,11 @@ class KernelLayer:
     def _reference(self, **inputs: np.ndarray) -> tuple[np.ndarray, ...]:
         changes = self._changes(inputs)
         return tuple(self.plan.answer(name, changes) for name in self.plan.sources)
+
+
+def _checks() -> list[str]:
+    """Those that judge, but for `layout`: the kernel only ever gets dense copies, so that one could not fail."""
+    return [name for name, check in CHECKS.items() if not (check.informs or check.on_request or name == "layout")]
 
 
 def _is_uniform(array: np.ndarray) -> bool:

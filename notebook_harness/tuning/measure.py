@@ -56,10 +56,10 @@ def observe_again(
 
 
 def _run(plan: Plan, **settings: bool) -> tuple[dict[str, np.ndarray], session.LaunchRecord]:
-    values, log = plan.arguments(), list[session.LaunchRecord]()
+    log: list[session.LaunchRecord] = []
     try:
         with session.using(log=log, **settings):
-            plan.kernel(*values.values(), **plan.geometry(plan.scope()))
+            values = plan.launch()
     except UsageError as error:
         raise UsageError(f"with {spell(plan.configuration)}: {error}") from None
     return {name: values[name] for name in plan.sources}, log[-1]

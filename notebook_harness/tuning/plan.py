@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from notebook_harness.core.function import signature_of
-from notebook_harness.core.inputs import as_array
+from notebook_harness.core.inputs import as_array, as_input
 from notebook_harness.cuda import poison
 from notebook_harness.cuda.kernel import Kernel
 from notebook_harness.errors import UsageError, unknown
@@ -38,6 +38,8 @@ class Plan:
     inner_dtypes: tuple[str, ...]
     #: What `precision=` declares for this configuration.
     precision: str | None
+    #: What `__constant__` and `__device__` variables hold before each launch.
+    variables: dict[str, np.ndarray]
 
     def arguments(self, changes: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Fresh copies for one launch. An array that was given twice is still one array."""
@@ -50,8 +52,28 @@ class Plan:
         }
         return {name: fresh[owners[name], self.dtypes.get(name)] for name in self.given}
 
+    def launch(self, changes: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """Runs the kernel on fresh copies of the arguments, and gives those."""
+        for name, array in self.variables.items():
+            variable = self.kernel.variable(name, array.dtype)
+            if array.size > variable.size:
+                raise UsageError(f"variable {name} holds {variable.size} of {array.dtype}, but {array.size} were given")
+            variable[: array.size] = array.ravel()
+        arguments = self.arguments(changes)
+        if not changes or any(arguments[name].size for name in self.sources):  # an empty batch has no grid
+            self.kernel(*arguments.values(), **self.geometry(self.scope(changes)))
+        return arguments
+
     def scope(self, changes: Mapping[str, Any] | None = None) -> rules.Scope:
-        return rules.Scope({**scalars({**self.given, **(changes or {})}), **self.configuration})
+        """The sizes that `shapes` names, the scalar arguments and the parameters."""
+        values = {**self.given, **(changes or {})}
+        sizes = {
+            size: length
+            for name, shape in self.tuning.shapes.items()
+            for size, length in zip(as_input(shape).shape, np.shape(values.get(name, ())), strict=False)
+            if isinstance(size, str)
+        }
+        return rules.Scope({**sizes, **scalars(values), **self.configuration})
 
     def geometry(self, scope: Mapping[str, Any]) -> dict[str, Any]:
         """The keywords of the launch."""
@@ -124,6 +146,7 @@ class Planner:
         self._macros = [n for n in tuning.parameters if n in mentioned - templated - set(tuning.named_arguments)]
         self._used = templated | set(self._macros)
         self._typed = {name for name, values in tuning.parameters.items() if all(map(names_a_precision, values))}
+        self._variables = {name: as_array(value) for name, value in tuning.variables.items()}
         self._memo: dict[tuple[object, ...], Any] = {}
 
     def plans(self) -> list[Plan]:
@@ -161,8 +184,8 @@ class Planner:
                 raise UsageError(f"expected names {name}, which is no array, so the kernel can't write it")
         typed = {name: precision_named(configuration[name], name) for name in self._typed | converting}
         inner = tuple(sorted(dtype for name, dtype in typed.items() if name not in converting))
-        kernel = self._kernel(configuration, typed)
-        plan = Plan(self.tuning, configuration, kernel, given, dtypes, sources, inner, self._declared(configuration))
+        kernel, declared = self._kernel(configuration, typed), self._declared(configuration)
+        plan = Plan(self.tuning, configuration, kernel, given, dtypes, sources, inner, declared, self._variables)
         plan.geometry(scope := plan.scope())
         self._used |= scope.read
         return plan
@@ -202,7 +225,8 @@ class Planner:
         function, bracket, rest = source.name.partition("<")
         rest = re.sub(r"\w+", lambda word: spelt.get(word[0], word[0]), rest)
         kept = [flag for flag in source.options if flag.removeprefix("-D").partition("=")[0] not in self._macros]
-        options = (*kept, *(f"-D{name}={spelt[name]}" for name in self._macros))
+        # With an option of its own it shares no variables with the caller's kernel, which the key couldn't cover.
+        options = (*kept, "-DNH_TUNING", *(f"-D{name}={spelt[name]}" for name in self._macros))
         kernel = copy.copy(self.tuning.kernel)
         kernel.source = replace(source, name=function + bracket + rest, options=options)
         return kernel
@@ -228,7 +252,8 @@ class Planner:
         """Changes with anything that could change the measurement. `setting` is the device, with the versions."""
         given = list(plan.given.values())
         aliases = [[other is value for other in given] for value in given if is_array(value)]
-        arguments = [self._digest(value) for value in (*given, *self.expected(plan).values())]
+        arguments: list[object] = [self._digest(value) for value in (*given, *self.expected(plan).values())]
+        arguments += [(name, self._digest(array)) for name, array in plan.variables.items()]
         code = (list(self.texts.values()), plan.kernel.source.name, plan.kernel.source.options)
         judged = {name: callable(source) for name, source in plan.sources.items()}
         rounding = (plan.dtypes, plan.inner_dtypes, plan.precision, float(self.tuning.tolerance))

@@ -34,6 +34,7 @@ class Tuning:
     grid: Rule | Sequence[Rule] | None = None
     size: Rule | Sequence[Rule] | None = None
     shared: Rule = 0
+    variables: Mapping[str, Any] = field(default_factory=dict)
     restrictions: Sequence[Rule] = ()
     metric: str | Callable[..., float] = "rmse"
     budget: float | Mapping[str, float] | None = None
@@ -75,13 +76,19 @@ class Tuning:
             )
         for option, least in (("sample", 1), ("repeats", 1), ("seed", 0)):
             value = getattr(self, option)
-            if not (isinstance(value, numbers.Integral) and int(value) >= least) and (option, value) != ("sample", None):
+            if not (isinstance(value, numbers.Integral) and int(value) >= least) and (option, value) != (
+                "sample",
+                None,
+            ):
                 raise UsageError(f"{option} must be an integer, {least} or more; got {value!r}")
         for option in ("seconds", "tolerance"):
             value = getattr(self, option)
-            if not (isinstance(value, numbers.Real) and 0 < float(value) < math.inf) and (option, value) != ("seconds", None):
+            if not (isinstance(value, numbers.Real) and 0 < float(value) < math.inf) and (option, value) != (
+                "seconds",
+                None,
+            ):
                 raise UsageError(f"{option} must be a positive number; got {value!r}")
-        for option in ("derived", "shapes"):
+        for option in ("variables", "derived", "shapes"):
             if not isinstance(getattr(self, option), Mapping):
                 raise UsageError(f"{option} must be a dictionary, by name")
         if not (isinstance(self.validation, bool | Mapping) or callable(self.validation)):

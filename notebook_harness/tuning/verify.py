@@ -142,9 +142,7 @@ class _Output:
         """The expected output at other inputs. With only an array to go by, the kernel itself has to say."""
         if self._has_function:
             return {self.name: self.plan.answer(self.name, point)}
-        arguments = self.plan.arguments(point)
-        self.plan.kernel(*arguments.values(), **self.plan.geometry(self.plan.scope()))
-        return {self.name: arguments[self.name]}
+        return {self.name: self.plan.launch(point)[self.name]}
 
     @cached_property
     def _response(self) -> np.ndarray:

@@ -4,11 +4,12 @@ import math
 import statistics
 from collections.abc import Sequence
 
+from notebook_harness.checks.evidence import counted
 from notebook_harness.core.summary import MIME_TYPE
 from notebook_harness.notebook import markup
 from notebook_harness.notebook.markup import Html, join, tag
 from notebook_harness.notebook.output import NotebookOutput
-from notebook_harness.notebook.sections import brief_html, write_report
+from notebook_harness.notebook.sections import banner, brief_html, write_report
 from notebook_harness.tuning.measurement import Verdict
 from notebook_harness.tuning.results import BYTES, FLOPS, Row, Search
 from notebook_harness.tuning.rules import spell
@@ -19,11 +20,9 @@ _ROWS_SHOWN, _ROWS_LISTED, _KINDS_SHOWN, _PANELS = 8, 2000, 20, 5
 
 
 def overview(search: Search) -> Html:
-    colour = _GREEN if search.chosen else _RED
-    style = f"color: {colour}; font-size: 1.25em; border-left: 6px solid {colour}; padding: 6px 12px"
     unverified = [tag("p", tag("b", "Unverified")), markup.bullets(search.unverified)] if search.unverified else []
     sentences = tag("p", f"{search.choice} {search.rejections}".strip())
-    return join([tag("p", tag("b", search.verdict), style=style), sentences, *unverified])
+    return join([banner(search.verdict, search.chosen is not None), sentences, *unverified])
 
 
 def write_tuning(log: NotebookOutput, search: Search) -> None:
@@ -48,7 +47,7 @@ def write_tuning(log: NotebookOutput, search: Search) -> None:
         log.subreport("The whole validation report", lambda page: write_report(page, summary, rerunnable=False))
     log.h2("Every configuration")
     listed = search.rows[:_ROWS_LISTED]
-    title = f"{len(listed):,} configurations" if listed == search.rows else f"The first {len(listed):,}"
+    title = f"{len(listed):,} configurations" if len(listed) == len(search.rows) else f"The first {len(listed):,}"
     _show(log, markup.folded(title, _table(search, listed, with_status=True)), title)
     # Last, so that a notebook that was cut short is never taken for a finished one.
     closing = {"text/html": tag("p", tag("small", search.verdict)), "text/plain": search.verdict}
@@ -148,10 +147,9 @@ def _write_rejections(log: NotebookOutput, search: Search) -> None:
     if len(kinds) > _KINDS_SHOWN:
         log.p(f"… and {len(kinds) - _KINDS_SHOWN} more kinds. The results' reason column has them all.")
     if over:
-        doomed = ", ".join(_always(search, search.right, over))
-        text = f": {len(over)} right configuration(s) miss {search.budget}" + f", as do all with {doomed}" * bool(
-            doomed
-        )
+        doomed = " or ".join(_always(search, search.right, over))
+        text = f": {counted(len(over), 'right configuration')} outside {search.budget}"
+        text += f", including all with {doomed}" * bool(doomed)
         _show(log, tag("p", tag("b", "over budget", style=f"color: {_AMBER}"), f"{text}."), f"over budget{text}")
 
 

@@ -21,17 +21,18 @@ def find_winner(search: Search, planner: Planner, device: str) -> Search:
     tuning, failed = planner.tuning, list[Report]()
     unverified = ["speed: never ran on a GPU"] * (not search.on_gpu)
     for row in search.candidates:
-        spec = KernelLayer(planner.plan(row.configuration)).spec() if tuning.validation is not False else None
-        if spec is None:
+        if not (specs := KernelLayer(planner.plan(row.configuration)).specs()):
             why = "validation is off" if tuning.validation is False else "the kernel has no input to vary"
             return replace(search, chosen=row, unverified=[*unverified, f"other values and sizes: {why}"])
-        if (report := _replay(failed, spec, device)) is None:
+        if (report := _replay(failed, specs[-1], device)) is None:
             if len(failed) == _MOST_VALIDATIONS:
                 break
-            report = validate(spec, device=device)
+            report = validate(specs[0], device=device)
+            if not report.ok and len(specs) > 1:
+                report = validate(specs[1], device=device)
             if report.ok:
                 chosen = replace(row, measurement=replace(row.measurement, valid=True))
-                unverified += ["other sizes: shapes= was not given"] * (not spec.size_names)
+                unverified += ["other sizes: shapes= was not given"] * (not specs[0].size_names)
                 unverified += ["the other candidates, on other values and sizes"] * (len(search.candidates) > 1)
                 return replace(_with(search, row, chosen), chosen=chosen, report=report, unverified=unverified)
             failed.append(report)

@@ -205,7 +205,7 @@ def test_a_right_kernel_passes_the_full_validation_in_any_precision(scaling, pre
     x = np.random.default_rng(1).standard_normal(100)
     options = {"expected": {"y": 3 * x}} if by_array else {}
     results = nh.tune(scaling({"REAL": [precision]}, x, validation=True, **options))
-    assert results.report.ok, results.report
+    assert results.report.ok, str(results.report)
     assert "unverified: other sizes" in repr(results)
 
 
@@ -226,3 +226,50 @@ def test_tensors_serve_as_arguments(scaling):
     x = torch.linspace(-1, 1, 100)
     results = nh.tune(scaling({"FAULT": [0, 4]}, arguments=[torch.zeros(100), x, 100], expected={"y": 3 * x}))
     assert list(results.status) == ["ok", "wrong result"]
+
+
+def test_constant_memory_is_set_for_each_configuration_and_is_part_of_the_key(scaling):
+    kernel = nh.Kernel.from_source(
+        "__constant__ float factor[2]; __global__ void f(float* y, const float* x, int n) {"
+        " int i = blockIdx.x * THREADS + threadIdx.x; if (i < n) y[i] = factor[1] * x[i]; }",
+        "f",
+    )
+    tuning = replace(scaling({"THREADS": [32, 64]}), kernel=kernel)
+    assert list(nh.tune(tuning, variables={"factor": np.float32([0, 3])}).status) == ["ok"] * 2
+    assert list(nh.tune(tuning, variables={"factor": np.float32([0, 4])}).status) == ["wrong result"] * 2
+
+
+def test_the_full_validation_sees_a_kernel_write_to_its_input(scaling):
+    kernel = nh.Kernel.from_source(
+        "__global__ void f(float* y, float* x, int n) {"
+        " int i = blockIdx.x * THREADS + threadIdx.x; if (i < n) y[i] = x[i] *= 3; }",
+        "f",
+    )
+    results = nh.tune(replace(scaling({"THREADS": [32]}), kernel=kernel), validation=True)
+    assert [failure.check for failure in results.report.failures] == ["purity"]
+
+
+def test_a_half_accumulator_that_the_budget_accepts_can_pass_the_full_validation():
+    kernel = nh.Kernel.from_source(
+        """#include <cuda_fp16.h>
+        __global__ void rows(float* y, const float* x, int n) {
+          SUM total = 0.f;
+          for (int i = 0; i < n; ++i) total += SUM(x[blockIdx.x * n + i]);
+          y[blockIdx.x] = total;
+        }""",
+        "rows",
+    )
+    results = nh.tune(
+        kernel,
+        [np.zeros(8, np.float32), np.random.default_rng(0).standard_normal((8, 3000), np.float32), 3000],
+        {"SUM": "half"},
+        expected={"y": lambda x: x.sum(axis=1)},
+        block=1,
+        grid="batch",
+        shapes={"x": ("batch", "n"), "y": ("batch",)},
+        validation={"dims": {"n": [7, 3000]}},
+        cache=False,
+    )
+    assert results.report.ok, str(results.report)
+    assert "tolerance ×" in results.report.summary.verdict
+    assert results.report["batch"].status == "passed"

@@ -16,7 +16,8 @@ def test_the_fastest_that_is_right_and_within_budget_wins(scaling, stand_in, tmp
         restrictions=lambda p: (p["THREADS"], p["REAL"], p["FAULT"]) in kinds,
         budget=1e-5,
         derived={"MB/s": "bytes_moved / time_ms / 1000"},
-        validation={"checks": ["reference", "gpu"]},
+        validation={"checks": ["reference", "gpu"], "case": "float32,example"},
+        repeats=1,
     )
     results = nh.tune(tuning)
     assert results.best == {"THREADS": 64, "REAL": "float", "FAULT": 0}

@@ -34,7 +34,13 @@ def test_the_command_writes_the_report_from_the_cache(example, command, cache, t
     assert done.returncode == 0, done.stdout + done.stderr
     assert "72 of 120 configurations are right, 24 of them within nrmse ≤ 0.0005" in done.stdout
     page = (tmp_path / "matmul.html").read_text(encoding="utf-8")
-    for words in ("Error against bytes moved", "s effect", "all with TILE=8", "all with TILE=10", "SUM=half"):
+    for words in (
+        "Error against bytes moved",
+        "s effect",
+        "all with TILE=8",
+        "all with TILE=10",
+        "all with A=bfloat16 or SUM=half",
+    ):
         assert words in page
     assert page.count("data:image/png") == 2
     assert len(list((tmp_path / "matmul_files").glob("*.html"))) == 1
