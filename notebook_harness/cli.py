@@ -30,6 +30,7 @@ from notebook_harness.runs.planning import INDEX, check_in, make_plan
 from notebook_harness.runs.reports import alone_in, write_reports
 from notebook_harness.runs.request import Request
 from notebook_harness.runs.sandbox import Sandbox
+from notebook_harness.runs.targets import with_inputs
 from notebook_harness.validation.report import Report
 
 app = typer.Typer(
@@ -42,7 +43,9 @@ app = typer.Typer(
 
 Targets = Annotated[
     list[str] | None,
-    typer.Argument(help="Built-in names, file.py[:name] or package.module[:name]. Default: every built-in layer."),
+    typer.Argument(
+        help="Built-in names, file.py[:name], package.module[:name] or model.onnx. Default: every built-in layer."
+    ),
 ]
 Seed = Annotated[int | None, typer.Option(min=0, help="The seed of every case. Default: the spec's.")]
 Checks = Annotated[str | None, typer.Option(metavar="A,B", help="Run only these checks.")]
@@ -61,6 +64,7 @@ Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run the 
 Send = Annotated[
     list[str] | None, typer.Option(metavar="GLOB", help="More files that the cluster's workers need. Repeatable.")
 ]
+Inputs = Annotated[Path | None, typer.Option(metavar="FILE.npz", help="Example inputs for an ONNX model.")]
 Pairs = Annotated[
     list[Path] | None,
     typer.Option(metavar="FILE.json", help="Check a file's stored pairs on the built-in layers they name. Repeatable."),
@@ -152,6 +156,7 @@ def check(
     timeout: Timeout = None,
     memory: Memory = None,
     pairs: Pairs = None,
+    inputs: Inputs = None,
 ) -> None:
     """Run the checks, and print what they find."""
     limits = Limits(timeout or DEFAULT_SECONDS, memory)
@@ -159,7 +164,7 @@ def check(
         choose_device(device)
         verdicts = _check_pairs(pairs, device, alone=not targets)
         overrides = Request("", None, seed, _names(checks), case, device)
-        for job in make_plan(sandbox, targets or [], overrides, limits, informing=False).jobs:
+        for job in make_plan(sandbox, with_inputs(targets or [], inputs), overrides, limits, informing=False).jobs:
             found = Report(check_in(sandbox, job))
             _say("\n" * bool(verdicts) + str(found))
             verdicts.append(found.ok)
@@ -181,6 +186,7 @@ def report(
     scheduler: Scheduler = None,
     send: Send = None,
     pairs: Pairs = None,
+    inputs: Inputs = None,
 ) -> None:
     """Execute a report notebook for each layer, and write .ipynb, .html and .json, with an index."""
     limits = Limits(timeout or DEFAULT_SECONDS, memory)
@@ -188,7 +194,7 @@ def report(
         verdicts = _check_pairs(pairs, device, alone=not targets)
         overrides = Request("", None, seed, _names(checks), case, _checked_device(device, scheduler))
         with Sandbox(limits) as sandbox:
-            plan = make_plan(sandbox, targets or [], overrides, limits, template)
+            plan = make_plan(sandbox, with_inputs(targets or [], inputs), overrides, limits, template)
         with alone_in(out, _say), _progress(len(plan.jobs)) as finished:
             summaries = write_reports(plan.jobs, out, _runner(jobs, scheduler, plan.opened, send), finished)
     verified = sum(summary.ok and not summary.only_measured for summary in summaries)
@@ -216,6 +222,7 @@ def nightly(
     template: Template = None,
     scheduler: Scheduler = None,
     send: Send = None,
+    inputs: Inputs = None,
 ) -> None:
     """Run a deeper sweep on a new seed, replay earlier failures, and report what changed.
 
@@ -234,6 +241,7 @@ def nightly(
             template=template,
             scheduler=scheduler,
             send=send or None,
+            inputs=inputs,
             checks=_names(checks),
         )
         if settings.out is None:
@@ -266,7 +274,8 @@ def _start_night(archive: Archive, settings: Settings, seed: int | None) -> Nigh
     limits, device = Limits(settings.timeout, settings.memory), _checked_device(settings.device, settings.scheduler)
     overrides = Request("", None, seed, settings.checks, None, device, extra_cases=settings.extra_cases)
     with chdir(settings.folder), Sandbox(limits) as sandbox:
-        plan = make_plan(sandbox, settings.targets or [], overrides, limits, settings.template, forgiving=True)
+        texts = with_inputs(settings.targets or [], settings.inputs and Path(os.path.relpath(settings.inputs)))
+        plan = make_plan(sandbox, texts, overrides, limits, settings.template, forgiving=True)
     return Night.start(archive, plan, seed)
 
 

@@ -18,6 +18,8 @@ from notebook_harness.cuda.signature import declared_kernels
 from notebook_harness.errors import UsageError
 from notebook_harness.runs import targets
 from notebook_harness.runs.request import Request
+from notebook_harness.validation.models.spec import ModelSpec
+from notebook_harness.validation.models.validate import validate_model
 from notebook_harness.validation.report import Report
 from notebook_harness.validation.validate import validate
 
@@ -86,7 +88,7 @@ class HarnessMagics(Magics):
                 firsts = arguments[0] if several else arguments[:1]
                 for first in firsts:
                     self._warn_if_redefined(first)
-                reports = [validate(first, *arguments[1:], **options) for first in firsts]
+                reports = [_validate(first, *arguments[1:], **options) for first in firsts]
         return reports[0] if len(reports) == 1 else _Reports(reports)
 
     def _warn_if_redefined(self, spec: object) -> None:
@@ -103,6 +105,10 @@ class HarnessMagics(Magics):
 class _Reports(list[Report]):
     def _ipython_display_(self) -> None:
         display(*self)
+
+
+def _validate(first: Any, *arguments: Any, **options: Any) -> Report:
+    return (validate_model if isinstance(first, ModelSpec) else validate)(first, *arguments, **options)
 
 
 def _parse(line: str) -> tuple[list[str], dict[str, str]]:

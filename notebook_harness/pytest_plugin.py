@@ -9,12 +9,12 @@ from typing import Any
 import pytest
 
 from notebook_harness.core.result import Result, Status
-from notebook_harness.core.spec import Spec
 from notebook_harness.errors import UsageError
 from notebook_harness.runs import targets
 from notebook_harness.runs.nightly.digest import passed_unexpectedly
+from notebook_harness.runs.request import Request
+from notebook_harness.runs.targets import AnySpec
 from notebook_harness.validation.report import Report
-from notebook_harness.validation.validate import run, selected_checks
 
 Test = Callable[..., Any]
 
@@ -22,13 +22,13 @@ Test = Callable[..., Any]
 class Check:
     """One check of one spec. Calling it gives the `Result`, or ends the test as pytest's own outcomes do."""
 
-    def __init__(self, spec: Spec, name: str, report: Callable[[], Report]) -> None:
+    def __init__(self, spec: AnySpec, name: str, report: Callable[[], Report]) -> None:
         self.spec, self.name, self._report, self.called = spec, name, report, False
 
     def __repr__(self) -> str:
         return f"Check({self.spec.title!r}, {self.name!r})"
 
-    def __call__(self, spec: Spec | None = None) -> Result:
+    def __call__(self, spec: AnySpec | None = None) -> Result:
         __tracebackhide__ = True
         if spec not in (None, self.spec):
             raise UsageError(f"this check belongs to {self.spec.title}: call it with no argument")
@@ -44,16 +44,18 @@ class Check:
         return result
 
 
-def parametrize_checks(specs: Spec | str | Iterable[Spec | str], device: str | None = None) -> Callable[[Test], Test]:
+def parametrize_checks(
+    specs: AnySpec | str | Iterable[AnySpec | str], device: str | None = None
+) -> Callable[[Test], Test]:
     """Takes specs, or targets as the command line does. Each is validated once, by the first of its tests to run.
 
     The test may take `check` and call it, and may take `spec`. If it doesn't call `check`, that follows its body.
     """
     checks = []
-    for spec, target in _resolved([specs] if isinstance(specs, Spec | str) else specs):
+    for spec, target in _resolved([specs] if isinstance(specs, AnySpec | str) else specs):
         # The checks share one run, since `gpu` also judges the launches that the others make.
-        report = functools.cache(functools.partial(run, spec, device, target))
-        checks += [pytest.param(Check(spec, c, report), id=f"{spec.title}-{c}") for c in selected_checks(spec)]
+        report = functools.cache(functools.partial(Request(target, device=device).validate, spec, informing=False))
+        checks += [pytest.param(Check(spec, c, report), id=f"{spec.title}-{c}") for c in targets.planned_checks(spec)]
     if not checks:
         raise UsageError("parametrize_checks was given no spec, so it would test nothing")
 
@@ -77,13 +79,13 @@ def parametrize_checks(specs: Spec | str | Iterable[Spec | str], device: str | N
     return decorate
 
 
-def _resolved(items: Iterable[Spec | str]) -> Iterable[tuple[Spec, str]]:
+def _resolved(items: Iterable[AnySpec | str]) -> Iterable[tuple[AnySpec, str]]:
     if not isinstance(items, Iterable):
         raise UsageError("parametrize_checks needs the specs, as in @nh.parametrize_checks([spec, other])")
     for item in items:
         if isinstance(item, str):
             yield from ((found.spec, found.text) for found in targets.resolve(item))
-        elif isinstance(item, Spec):
+        elif isinstance(item, AnySpec):
             yield item, ""
         else:
             raise UsageError(

@@ -81,19 +81,22 @@ def execute(job: Job, abandoned: Callable[[], bool] | None = None) -> Outcome:
         # After an exit, papermill shows every cell as completed. Only the closing record can be trusted.
         if notebook and not cause and (summary := export.stored_summary(notebook)):
             return Outcome(summary, attached | _files(summary, notebook))
-        return _crash_report(job.after_crash(cause or _NO_RECORD, notes), notebook)
+        return _crash_report(job.after_crash(cause or _NO_RECORD, notes), notebook, guard.last_output())
 
 
 def crashed(job: Job, cause: str) -> Outcome:
     return _crash_report(job.after_crash(cause), None)
 
 
-def _crash_report(summary: Summary, partial: Any) -> Outcome:
+def _crash_report(summary: Summary, partial: Any, printed: str = "") -> Outcome:
     """It opens with the crash, followed by whatever the notebook got to."""
     from notebook_harness.notebook import export
 
     log = NotebookOutput(display=False)
     write_report(log, summary)
+    if printed.strip():  # a kernel that dies takes with it the text that it had not yet sent to the notebook
+        log.h2("The last output")
+        log.out(printed)
     if partial:
         export.drop_summaries(partial)  # or the notebook would still load as the verdict from before the crash
         log.h2("The notebook, as far as it got")

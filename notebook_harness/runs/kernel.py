@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+import nbformat
 import papermill
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
@@ -20,8 +21,8 @@ _PRINTED_KEPT = 50_000
 _DISPLAYED_LIMIT, _SMALLEST_OUTPUT, _OUTPUTS_KEPT = 128 * 2**20, 2**13, 20
 
 
-def run_notebook(template: Path, output: Path, parameters: dict[str, Any], guard: Guard, **options: Any) -> str:
-    """Why the notebook didn't finish; empty if it did."""
+def run_notebook(template: Path, output: Path, parameters: dict[str, Any], guard: Guard, folder: str | None) -> str:
+    """Why the notebook didn't finish; empty if it did. `output` gets it either way. The kernel starts in `folder`."""
     logging.getLogger("papermill").setLevel(logging.CRITICAL)  # the report gives the cause
     # papermill passes both paths through str.format.
     paths = (str(path).replace("{", "{{").replace("}", "}}") for path in (template, output))
@@ -36,7 +37,8 @@ def run_notebook(template: Path, output: Path, parameters: dict[str, Any], guard
             request_save_on_cell_execute=False,
             autosave_cell_every=0,
             guard=guard,
-            **options,
+            folder=folder,
+            partial=output,
         )
     except papermill.PapermillExecutionError as error:
         return f"the notebook raised {error.ename}: {error.evalue}"
@@ -59,7 +61,7 @@ def kernel_manager(guard: Guard) -> type:
         def kernel_spec(self) -> KernelSpec:
             # Everything printed, and the stack at a fatal signal, goes straight to the guard.
             options = ["--IPKernelApp.quiet=False", "--IPKernelApp.capture_fd_output=False"]
-            argv = guard.command("-m", "ipykernel_launcher", "-f", self.connection_file, *options)
+            argv = guard.command("-X", "faulthandler", "-m", "ipykernel_launcher", "-f", self.connection_file, *options)
             return KernelSpec(argv=argv, language="python")
 
         def format_kernel_cmd(self, extra_arguments: list[str] | None = None) -> list[str]:
@@ -106,9 +108,13 @@ class _Client(PapermillNotebookClient):
 class _Engine(Engine):
     @classmethod
     def execute_managed_notebook(cls, nb_man: Any, kernel_name: str, **options: Any) -> Any:
-        guard, resources = options["guard"], {"metadata": {"path": options.get("folder")}}
+        guard, resources = options["guard"], {"metadata": {"path": options["folder"]}}
         waits = {"startup_timeout": guard.limits.seconds + 60, "iopub_timeout": 60}
-        return _Client(nb_man, guard, kernel_name=kernel_name, resources=resources, **waits).execute()
+        try:
+            return _Client(nb_man, guard, kernel_name=kernel_name, resources=resources, **waits).execute()
+        except Exception:  # papermill would save only if it did so after every cell
+            options["partial"].write_text(nbformat.writes(nb_man.nb), encoding="utf-8", errors="backslashreplace")
+            raise
 
 
 papermill_engines.register(_ENGINE, _Engine)

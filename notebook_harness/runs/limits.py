@@ -63,11 +63,14 @@ class Guard:
         """Once the guard has ended: why, with the user's last line if Python could tell. Empty if it was dismissed."""
         if not (cause := self._read(guard.CAUSE)):
             return ""
-        stack = self._read(guard.LAST_OUTPUT).partition("Fatal Python error")[2].partition("Current thread")[2]
+        stack = self.last_output().partition("Fatal Python error")[2].partition("Current thread")[2]
         for file, line, function in _FRAME.findall(stack.partition("\n\n")[0]):
             if is_users(file):
                 return f"{cause}, in {function} at {Path(file).name}:{line}"
         return cause
+
+    def last_output(self) -> str:
+        return self._read(guard.LAST_OUTPUT)
 
     def _read(self, name: str) -> str:
         path = self.folder / name

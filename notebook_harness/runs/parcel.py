@@ -13,8 +13,6 @@ from notebook_harness.runs.execution import Job
 _SOURCES = {".py", ".cu", ".cuh", ".h", ".hpp", ".inl"}
 _LIMIT = 2**30
 _TEMPLATE = ".template.ipynb"
-#: Parameters that may name a file.
-_PATHS = ("target", "inputs")
 
 
 def pack(jobs: Sequence[Job], opened: Sequence[str], patterns: Sequence[str]) -> bytes:
@@ -46,19 +44,20 @@ def unpack(parcel: bytes, job: Job, folder: Path) -> Job:
         archive.extractall(folder)
     parameters = dict(job.parameters)
     if root := parameters.get("folder"):
-        parameters["folder"] = str(folder)
-        for name in _PATHS:
-            if (value := parameters.get(name)) and value.startswith(f"{root}{os.sep}"):
-                parameters[name] = f"{folder}{value.removeprefix(root)}"
+        parts = (
+            f"{folder}{part.removeprefix(root)}" if part.startswith(f"{root}{os.sep}") else part
+            for part in job.target.partition(":")
+        )
+        parameters |= {"folder": str(folder), "target": "".join(parts)}
     template = str(folder / _TEMPLATE) if Path(job.template).is_absolute() else job.template
     return replace(job, parameters=parameters, template=template)
 
 
 def _named(job: Job, root: Path) -> Iterator[Path]:
-    for name in _PATHS:
-        value = job.parameters.get(name) or ""
-        path = Path(os.path.normpath(root / (value.partition(":")[0] if name == "target" else value)))
-        if path.is_file():
+    """The target's file, and an ONNX model's inputs."""
+    for part in job.target.split(":", 1):
+        path = Path(os.path.normpath(root / part))
+        if path.suffix in (".py", ".onnx", ".npz") and path.is_file():
             if not path.is_relative_to(root):
                 raise UsageError(f"{path} can't be sent to the cluster: run from a folder that holds it, not {root}")
             yield path

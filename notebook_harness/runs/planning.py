@@ -7,7 +7,6 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from notebook_harness.checks.trial import Trial
 from notebook_harness.core.spec import Spec
 from notebook_harness.core.summary import Summary
 from notebook_harness.errors import UsageError
@@ -88,7 +87,7 @@ def _checked_template(path: Path) -> str:
 
 # The rest runs inside the sandbox.
 
-_imported: dict[str, Spec] = {}
+_imported: dict[str, targets.AnySpec] = {}
 _opened: set[str] = set()
 
 
@@ -103,22 +102,22 @@ def _inspect(parameters: dict[str, Any], forgiving: bool, informing: bool) -> di
         sys.addaudithook(_note_reads)
     try:
         found = targets.resolve_all([request.target] if request.target else [])
-    except UsageError as error:
-        if forgiving and "failed to import" in str(error):
+    except targets.FailedImport as error:
+        if forgiving:
             return {"broken": str(error)}
         raise
     for target in found:
         _imported[target.text], spec = target.spec, request.applied_to(target.spec)
-        Trial(spec)
+        checks = targets.planned_checks(spec)
         specs.append(
             {
                 "target": target.text,
                 "built_in": target.built_in,
                 "name": spec.title,
-                "checks": selected_checks(spec, informing),
+                "checks": selected_checks(spec, informing) if isinstance(spec, Spec) else checks,
                 "seed": int(spec.seed),
-                "template": "layer.ipynb",
-                "description": spec.subject.description().partition("\n")[0],
+                "template": target.template,
+                "description": target.description.partition("\n")[0],
             }
         )
     return {"specs": specs, "opened": [path for path in _opened if path.startswith(str(Path.cwd()))]}

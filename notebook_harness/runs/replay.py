@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from notebook_harness.core.case import Case
 from notebook_harness.core.result import Result, Status, Table
 from notebook_harness.core.spec import Spec
 from notebook_harness.core.summary import Summary
@@ -23,13 +24,13 @@ class Replay(NamedTuple):
     seed: int
 
 
-def with_replays(report: Report, spec: Spec, stored: Sequence[Sequence[Any]], device: str | None) -> Report:
+def with_replays(report: Report, stored: Sequence[Sequence[Any]]) -> Report:
     """A replayed case that still fails makes its check fail."""
-    replays = [Replay(*item) for item in stored]
-    results = []
+    assert report.spec is not None
+    replays, results = [Replay(*item) for item in stored], []
     for result in report.results:
         mine = [replay for replay in replays if replay.check == result.check]
-        outcomes = [(replay, _run(replay, spec, device, report.summary.target)) for replay in mine]
+        outcomes = [(replay, _run(replay, report.spec, report.device, report.summary.target)) for replay in mine]
         results.append(_merged(result, outcomes) if outcomes else result)
     report.summary = replace(report.summary, results=tuple(results))
     return report
@@ -65,6 +66,15 @@ def remembered(stored: Sequence[Replay], summary: Summary) -> list[Replay]:
         else:  # the process died before the replays
             still_failing = {replay.case for replay in stored if replay.check == result.check}
         if len(still_failing) < _ENOUGH:
-            cases = (f.case for f in result.findings if f.case and not f.known and f.status in _FAILING)
+            cases = (f.case for f in result.findings if _is_case(f.case) and not f.known and f.status in _FAILING)
             kept |= {Replay(result.check, case, summary.seed): None for case in cases if case not in still_failing}
     return list(kept)
+
+
+def _is_case(text: str) -> bool:
+    """A finding may instead name a stored pair, or a layer of a model, which run every night anyway."""
+    try:
+        Case.parse(text, 0)
+    except UsageError:
+        return False
+    return True

@@ -16,6 +16,7 @@ from notebook_harness.runs import journal, targets
 from notebook_harness.runs.attachments import attach
 from notebook_harness.runs.replay import with_replays
 from notebook_harness.validation.failing_arrays import failing_arrays
+from notebook_harness.validation.models.validate import run_model
 from notebook_harness.validation.report import ARRAYS_SUFFIX, Report
 from notebook_harness.validation.validate import run
 
@@ -40,21 +41,23 @@ class Request:
         """From a notebook's variables, so that a template needn't name the parameters that it has no use for."""
         return cls(**{field.name: variables[field.name] for field in fields(cls) if field.name in variables})
 
-    def applied_to(self, spec: Spec) -> Spec:
+    def applied_to(self, spec: targets.AnySpec) -> targets.AnySpec:
         overrides: dict[str, Any] = {"seed": self.seed, "checks": self.checks, "case": self.case}
-        if hasattr(spec, "extra_cases"):
+        if isinstance(spec, Spec):
             overrides["extra_cases"] = self.extra_cases
         return replace(spec, **{option: value for option, value in overrides.items() if value is not None})
 
-    def validate(self, spec: Spec | None = None, informing: bool = True) -> Report:
+    def validate(self, spec: targets.AnySpec | None = None, informing: bool = True) -> Report:
         """`spec` is the target's, if it has been imported already. `informing` adds the checks that only measure."""
         vars(builtins).setdefault("exit", sys.exit)  # IPython hides it, which would turn exit(0) into a NameError
-        with contextlib.chdir(self.folder or Path.cwd()), journal.keeping():
+        with contextlib.chdir(self.folder or Path.cwd()):
             spec = self.applied_to(spec or self._import())
-            report = run(spec, self.device, self.target, informing)
-            return with_replays(report, spec, self.replay or [], self.device)
+            if not isinstance(spec, Spec):  # with no journal, which would take one layer's results for the model's
+                return run_model(spec, self.device, self.target)
+            with journal.keeping():
+                return with_replays(run(spec, self.device, self.target, informing), self.replay or [])
 
-    def _import(self) -> Spec:
+    def _import(self) -> targets.AnySpec:
         found = targets.resolve(self.target)
         if len(found) > 1:
             raise UsageError(f"a notebook takes one spec. Choose from: {', '.join(t.text for t in found)}.")

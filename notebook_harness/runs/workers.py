@@ -2,6 +2,8 @@
 
 import multiprocessing
 import os
+import shutil
+import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
@@ -58,6 +60,7 @@ def _follow(lifeline: Connection) -> None:
     """Makes a worker end when the caller lets go of the lifeline, as it does by dying."""
     if os.name == "posix":
         os.setsid()  # Ctrl-C is for the caller: here it would look like a crash of the layer
+    scratch = tempfile.tempdir = tempfile.mkdtemp(prefix="nh")
 
     def end() -> None:
         lifeline.poll(None)
@@ -67,6 +70,7 @@ def _follow(lifeline: Connection) -> None:
                 guard.terminate()
             psutil.wait_procs(guards, timeout=10)
         finally:
+            shutil.rmtree(scratch, ignore_errors=True)
             os._exit(0)
 
-    threading.Thread(target=end, daemon=True).start()
+    threading.Thread(target=end).start()
