@@ -102,7 +102,7 @@ def _read_npz(path: Path) -> dict[str, np.ndarray]:
     if not path.is_file():
         raise unknown("file", str(path), sorted(str(sibling) for sibling in path.parent.glob("*.npz")))
     try:
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             return dict(archive)
     except (ValueError, EOFError, zipfile.BadZipFile) as error:
         raise UsageError(f"{path} is not an .npz file of numbers ({error}). Write it with np.savez.") from None

@@ -42,7 +42,7 @@ def as_arguments(model: torch.nn.Module, inputs: Any, seed: int = 0) -> Argument
     inputs = [inputs] if isinstance(inputs, torch.Tensor | np.ndarray) else inputs
     if not isinstance(inputs, Mapping | list | tuple):
         raise UsageError(f"inputs must be a tensor, a list of arguments or a dictionary; got {type(inputs).__name__}")
-    given = dict(inputs) if isinstance(inputs, Mapping) else dict(enumerate(inputs))
+    given: dict[Any, Any] = dict(inputs) if isinstance(inputs, Mapping) else dict(enumerate(inputs))
     if given and all(isinstance(item, Input) or _is_shape(item) for item in given.values()):
         spec = Spec(model, inputs, seed=seed)
         given = dict(zip(given, values.draw_inputs(spec, sweep.plainest(spec)).values(), strict=True))

@@ -173,7 +173,8 @@ def _hold_to_differences(line: _Line) -> None:
     except Exception as error:
         raise NotApplicableError(f"it raises near its real inputs ({type(error).__name__})", unverified=True) from None
     assert reading is not None
-    stats = ErrorStats.of(*np.array([[reading.analytic], [reading.numeric], [reading.allowed]]), np.float64)
+    analytic, numeric, allowed = np.array([[reading.analytic], [reading.numeric], [reading.allowed]])
+    stats = ErrorStats.of(analytic, numeric, allowed, np.float64)
     sensitivity = reading.allowed / reading.size if reading.size else None
     line.spot.comparisons.append(Comparison("", "the gradients, probed", stats, sensitivity))
     if not reading.holds:
