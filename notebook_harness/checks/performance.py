@@ -267,15 +267,16 @@ def _counters_table(rows: list[_Row], first: str, suffix: str) -> Table:
 
 
 def _lines_table(rows: list[_Row]) -> Table:
-    """The source lines with the most memory transactions, over all launches."""
+    """The source lines with the most sectors, and the one with the most bank conflicts, over all launches."""
     totals: dict[tuple[str, str], np.ndarray] = {}
     for line in (line for row in rows for counters in row.reading.counters for line in counters.lines):
         key = (line.place, line.text)
         totals[key] = totals.get(key, 0) + np.array([line.sectors, line.requests, line.bank_conflicts])
-    busiest = sorted(totals.items(), key=lambda item: -(item[1][0] + item[1][2]))[:_LINES_SHOWN]
+    busiest = dict(sorted(totals.items(), key=lambda item: -item[1][0])[:_LINES_SHOWN])
+    busiest |= sorted(totals.items(), key=lambda item: -item[1][2])[:1]
     cells = tuple(
         (*key, _count(sectors), f"{sectors / max(requests, 1):.1f}", _count(conflicts))
-        for key, (sectors, requests, conflicts) in busiest
+        for key, (sectors, requests, conflicts) in busiest.items()
         if sectors or conflicts
     )
     columns = ("line", "source", "sectors", "sectors per request", "bank conflicts")

@@ -85,7 +85,7 @@ def _spoilt_outputs(sample: Sample) -> list[str]:
 def _problems(sample: Sample, learnable: list[str]) -> dict[str, list[str]]:
     inputs = [name for name in learnable if name in sample.inputs]
     weights = [name for name in learnable if name not in sample.inputs]
-    problems = {"input": inputs, "weights": weights, "input and weights": learnable if inputs and weights else []}
+    problems = {"the input": inputs, "the weights": weights, "both": learnable if inputs and weights else []}
     return {problem: names for problem, names in problems.items() if names}
 
 
@@ -193,7 +193,7 @@ class _Run:
         if not spoilt or self._is_outside_domain(point, errors, spoilt[0]):
             return not spoilt
         subject = spoken(self.sample, spoilt[0])
-        detail = f"at step {len(self.losses)} of {self.optimiser}, recovering the {self.problem}"
+        detail = f"at step {len(self.losses)} of {self.optimiser}, recovering {self.problem}"
         self.evidence.add(self.sample, f"{subject} is not finite", detail, arrays=dict(point))
         raise self._stop(f"{subject} is not finite")
 
@@ -227,17 +227,15 @@ def _conclude(evidence: Evidence, runs: dict[str, list[_Run]], steps: int, devic
                 for run in listed
             )
             if any(run.losses for run in listed):
-                evidence.plots.append(
-                    Plot(f"recovering the {problem}", label, "loss", series, log_y=True, group=caption)
-                )
+                evidence.plots.append(Plot(f"recovering {problem}", label, "loss", series, log_y=True, group=caption))
     rows = tuple((problem, *map(_outcome, listed)) for problem, listed in runs.items())
     title = f"The loss after {steps} steps, as a share of the first"
-    evidence.tables.append(Table(title, ("recovering the", *OPTIMISERS), rows))
+    evidence.tables.append(Table(title, ("recovering", *OPTIMISERS), rows))
     trained = [run for listed in runs.values() for run in listed if len(run.losses) > 1]
     if not trained:
         return evidence.skip(f"no run could take a step: {next(iter(runs.values()))[0].stopped or 'no slope'}")
     best = min(trained, key=lambda run: run.losses[-1])
-    outcome = f"{best.optimiser} does best, recovering the {best.problem} to {best.losses[-1]:.1e} of the first loss"
+    outcome = f"{best.optimiser} does best, recovering {best.problem} to {best.losses[-1]:.1e} of the first loss"
     message = f"all values are finite in {counted(len(trained), 'run')} of up to {steps} steps; "
     return informed(evidence, message + (outcome if best.losses[-1] < 1 else "no optimiser lowers the loss"))
 

@@ -6,6 +6,7 @@ import json
 import math
 import types
 import typing
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -70,12 +71,12 @@ class Summary:
 
     @property
     def verdict(self) -> str:
-        counts = {status: sum(result.status == status for result in self.results) for status in Status}
-        tally = ", ".join(f"{count} {status}" for status, count in counts.items() if count)
+        words = Counter("measured" if r.informs and r.status == Status.PASSED else str(r.status) for r in self.results)
+        tally = ", ".join(f"{words[word]} {word}" for word in (*Status, "measured") if words[word])
         if self.ok:
             word = "measured, but NOT VERIFIED" if self.only_measured else "ok"
         else:
-            measured = any(result.status == Status.PASSED for result in self.results)
+            measured = words["measured"]
             word = "NOT OK" if self.failures else f"NOT OK, since nothing {'was verified' if measured else 'passed'}"
         return f"{self.name} is {word}: {tally}" + "".join(f"; {allowance}" for allowance in self.allowances)
 

@@ -48,7 +48,7 @@ def _route(start: tuple[float, float], end: tuple[float, float], others: Collect
     passed = [x for x, y in others if y1 < y < y0]
     if not passed:
         return [(x0, y0 - half), (x1 + (x0 - x1) * 0.15, y1 + half)]
-    taken = [x for x, top, bottom in lanes if bottom < y0 and y1 < top]
+    taken = [x for x, top, bottom in lanes if bottom <= y0 and y1 <= top]
     tries = (x0 + sign * step * _LANE for step in itertools.count() for sign in (1, -1))
     lane = next(
         x
@@ -67,7 +67,7 @@ def _route(start: tuple[float, float], end: tuple[float, float], others: Collect
             for ox, oy in others
             if ox != x
         ):
-            return [(side, y), (lane, y)]
+            return [(side, y - down * half / 2), (lane, y - down * half / 2)]
         return [(x + (side - x) * 0.7, y - down * half), (lane, y - down * (_CELL[1] - half))]
 
     return [*towards(x0, y0, 1), *towards(x1, y1, -1)[::-1]]

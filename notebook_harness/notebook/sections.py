@@ -1,6 +1,7 @@
 """A layer's report: the verdict, then a section per check, failures first."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 from urllib.parse import quote
 
 from notebook_harness.checks import CHECKS
@@ -8,7 +9,7 @@ from notebook_harness.core.result import Comparison, Finding, Listing, Plot, Res
 from notebook_harness.core.summary import MIME_TYPE, Summary
 from notebook_harness.notebook import markup
 from notebook_harness.notebook.markup import Html, join, tag
-from notebook_harness.notebook.output import NotebookOutput
+from notebook_harness.notebook.output import NotebookOutput, _png
 from notebook_harness.numerics.statistics import ErrorStats
 
 _GREEN, _RED, _AMBER, _GREY, _BLUE = "#2e7d32", "#c62828", "#b26a00", "#757575", "#0b5cad"
@@ -48,7 +49,7 @@ def _failures_first(summary: Summary) -> list[Result]:
 
 
 def _heading(result: Result) -> str:
-    return CHECKS[result.check].heading if result.check in CHECKS else result.check
+    return CHECKS[result.check].heading if result.check in CHECKS else result.check.capitalize()
 
 
 def _overview(summary: Summary, linked: bool) -> Html:
@@ -60,18 +61,34 @@ def _overview(summary: Summary, linked: bool) -> Html:
         )
         for result in _failures_first(summary)
     ]
-    unverified = [tag("p", tag("b", "Unverified")), markup.bullets(summary.unverified)] if summary.unverified else []
+    gaps = [item for item in summary.unverified if item.removesuffix(": not run") not in summary.not_run]
+    gaps += [f"{', '.join(summary.not_run)}: not run"] * bool(summary.not_run)
+    unverified = [tag("p", tag("b", "Unverified")), markup.bullets(gaps)] if gaps else []
     verdict = banner(summary.verdict, summary.ok, _layer_verdict(summary)[1])
     return join([verdict, markup.table(("check", "status", "finding"), rows), *unverified])
 
 
+def _diagnosis(result: Result) -> Html:
+    """Each kind of failure starts at the margin, and is set in bold."""
+    if markup.is_long(result.message):
+        return markup.preformatted(result.message)
+    lines = result.message.splitlines(keepends=True)
+    return tag("pre", *(line if line.startswith(" ") else tag("b", line) for line in lines))
+
+
 def brief_html(summary: Summary) -> Html:
-    """What a `Report` shows of itself: the verdict, then each failure with its evidence."""
+    """What a `Report` shows of itself: the verdict, each failure with its evidence, and any measurements."""
     parts = [_overview(summary, linked=False), tag("p", f"Kernels ran on: {summary.device}") if summary.device else ""]
+    parts += [markup.folded(table.title, _table(table, titled=False)) for table in summary.exhibits.tables]
     for result in summary.failures:
-        parts += [tag("p", tag("b", _heading(result)), ": ", badge(result.status)), markup.preformatted(result.message)]
+        parts += [tag("p", tag("b", _heading(result)), ": ", badge(result.status)), _diagnosis(result)]
+        parts += [markup.folded(table.title, _table(table, titled=False)) for table in filter(_judges, result.tables)]
         if result.comparisons:
             parts.append(markup.folded("Cases", _case_table(_worst_by_case(result.comparisons))))
+    for result in filter(lambda result: result.informs, summary.results):
+        for figure, caption in _drawn(result.plots):
+            parts.append(tag("img", src=f"data:image/png;base64,{_png(figure)}", alt=caption))
+        parts += map(_table, result.tables)
     return join(parts)
 
 
@@ -79,15 +96,24 @@ def write_report(log: NotebookOutput, summary: Summary, rerunnable: bool = True)
     log.contents = False  # the overview links to each section
     log.h1(summary.name)
     log.bundle({"text/html": _overview(summary, linked=True), "text/plain": summary.verdict})
+    if summary.device:
+        log.p(f"Kernels ran on: {summary.device}")
     if summary.description:
         log.out(summary.description)
     _write_exhibits(log, summary)
+    if summary.parts:
+        from notebook_harness.notebook import model_sections
+
+        model_sections.write_parts(log, summary)
+    for result in _failures_first(summary):
+        _write_section(log, result)
+    if summary.parts:
+        model_sections.write_part_details(log, summary)
+    log.h2("Environment", anchor="environment")
     versions = ", ".join(f"{name} {version}" for name, version in summary.versions.items())
     log.table([("device", summary.device or "CPU; no kernel ran"), ("seed", summary.seed), ("versions", versions)])
     if not rerunnable:
         log.p("This notebook shows stored results, and can't be rerun. Those of notebook-harness report can.")
-    for result in _failures_first(summary):
-        _write_section(log, result)
     # Last, so that a notebook that was cut short is never taken for a finished one.
     log.bundle(
         {
@@ -110,29 +136,49 @@ def _write_exhibits(log: NotebookOutput, summary: Summary) -> None:
     _write_tables(log, exhibits.tables)
 
 
-def _write_plots(log: NotebookOutput, plots: Sequence[Plot]) -> None:
+def _drawn(plots: Sequence[Plot]) -> Iterator[tuple[Any, str]]:
+    """A figure and its caption for each group."""
     groups: dict[str | int, list[Plot]] = {}
     for number, plot in enumerate(plots):
         groups.setdefault(plot.group or number, []).append(plot)
     for first, *others in groups.values():
         from notebook_harness.notebook import figures
 
-        log.figure(figures.panels([first, *others]) if others else figures.lines(first), first.group or first.title)
+        yield figures.panels([first, *others]) if others else figures.lines(first), first.group or first.title
 
 
-def _write_tables(log: NotebookOutput, tables: Sequence[Table]) -> None:
+def _write_plots(log: NotebookOutput, plots: Sequence[Plot]) -> None:
+    for figure, caption in _drawn(plots):
+        log.figure(figure, caption)
+
+
+def _judges(table: Table) -> bool:
+    return "status" in table.columns
+
+
+def _table(table: Table, titled: bool = True) -> Html:
+    """Columns with nothing in them are left out."""
+    statuses = set(Status)
+    kept = [n for n in range(len(table.columns)) if any(row[n : n + 1] not in ((), ("",)) for row in table.rows)]
+    rows = [
+        [
+            badge(Status(c)) if table.columns[n] == "status" and c in statuses else c
+            for n, c in enumerate(row)
+            if n in kept
+        ]
+        for row in table.rows
+    ]
+    return markup.table([table.columns[n] for n in kept], rows, table.title * titled)
+
+
+def _write_tables(log: NotebookOutput, tables: Iterable[Table]) -> None:
     for table in tables:
-        if "status" in table.columns:
-            at, known = table.columns.index("status"), set(Status)
-            rows = [
-                [badge(Status(c)) if i == at and c in known else c for i, c in enumerate(row)] for row in table.rows
-            ]
-            log.table(rows, table.columns, table.title)
-        elif len(table.rows) > _ROWS_SHOWN:
-            page = markup.folded(f"{table.title} ({len(table.rows)} rows)", markup.table(table.columns, table.rows))
-            log.bundle({"text/html": page, "text/plain": table.title})
-        else:
-            log.table(table.rows, table.columns, table.title)
+        is_long = len(table.rows) > _ROWS_SHOWN and not _judges(table)
+        page = (
+            markup.folded(f"{table.title} ({len(table.rows)} rows)", _table(table, False)) if is_long else _table(table)
+        )
+        lines = [table.title, *("\t".join(row) for row in (table.columns, *table.rows))]
+        log.bundle({"text/html": page, "text/plain": "\n".join(lines)})
 
 
 def _write_section(log: NotebookOutput, result: Result) -> None:
@@ -143,16 +189,20 @@ def _write_section(log: NotebookOutput, result: Result) -> None:
     status = tag("p", _badge_of(result), "" if detailed else f": {result.message}")
     log.bundle(
         {
-            "text/html": join([status, markup.preformatted(result.message) if detailed else ""]),
+            "text/html": join([status, _diagnosis(result) if detailed else ""]),
             "text/plain": str(result),
         }
     )
     if result.notes:
         log.bundle({"text/html": markup.bullets(result.notes), "text/plain": "\n".join(result.notes)})
-    if failing := {finding.case: finding for finding in reversed(result.findings) if finding.case}:
+    _write_tables(log, filter(_judges, result.tables))
+    failing: dict[str, Finding] = {}
+    for finding in filter(lambda finding: finding.case, result.findings):
+        failing.setdefault(finding.case, finding)
+    if failing:
         _write_failing_cases(log, sorted(failing.values(), key=lambda finding: finding.size))
     _write_figures(log, result)
-    _write_tables(log, result.tables)
+    _write_tables(log, (table for table in result.tables if not _judges(table)))
     for listing in result.listings:
         log.bundle({"text/html": markup.folded(listing.title, marked_source(listing)), "text/plain": listing.title})
     if result.comparisons:
@@ -168,8 +218,12 @@ def marked_source(listing: Listing) -> Html:
     return tag("pre", *lines)
 
 
+def _spoken_case(case: str) -> str:
+    return case.replace(",", " ").replace(":", ": ")
+
+
 def _write_failing_cases(log: NotebookOutput, findings: Sequence[Finding]) -> None:
-    rows = [(f.case.replace(",", " "), badge(Status.XFAILED if f.known else f.status), f.headline) for f in findings]
+    rows = [(_spoken_case(f.case), badge(Status.XFAILED if f.known else f.status), f.headline) for f in findings]
     columns, rest = ("case", "status", "finding"), rows[_CASES_SHOWN:]
     more = markup.folded(f"{len(rest)} more", markup.table(columns, rest)) if rest else ""
     page = join([markup.table(columns, rows[:_CASES_SHOWN], "Failing cases, the smallest first"), more])
@@ -178,7 +232,9 @@ def _write_failing_cases(log: NotebookOutput, findings: Sequence[Finding]) -> No
 
 def _write_figures(log: NotebookOutput, result: Result) -> None:
     cases = _worst_by_case(result.comparisons)
-    inexact = any(comparison.ratio for _, comparison in cases)
+    # Where two runs of the layer are compared, the margins of a pass say little.
+    telling = result.status != Status.PASSED or result.check in ("reference", "differential")
+    inexact = telling and any(comparison.ratio for _, comparison in cases)
     _write_plots(log, result.plots)
     if not (inexact or result.agreements):
         return
@@ -218,7 +274,7 @@ def _case_table(cases: Sequence[tuple[int, Comparison]], caption: str = "") -> H
         )
         caught = "–" if sensitivity is None else f"{sensitivity:.0e}" if sensitivity else "any change"
         figures = (f"{value:.2g}" for value in (worst.error, worst.allowed, worst.ratio)) if worst else "–––"
-        rows.append((number, comparison.case.replace(",", " "), verdict, comparison.subject, *figures, caught))
+        rows.append((number, _spoken_case(comparison.case), verdict, comparison.subject, *figures, caught))
     return markup.table(_CASE_COLUMNS, rows, caption)
 
 
@@ -226,6 +282,9 @@ def _write_cases(log: NotebookOutput, result: Result) -> None:
     cases = _worst_by_case(result.comparisons)
     if not any(comparison.ratio for _, comparison in cases):
         page = markup.folded(f"{len(cases)} cases agree exactly", _case_table(cases))
+    elif result.status == Status.PASSED:
+        title = f"{len(cases)} cases; the worst uses {cases[0][1].ratio:.0%} of the allowed error"
+        page = markup.folded(title, join([_case_table(cases), _statistics(result.stats)]))
     else:
         rest = cases[_CASES_SHOWN:]
         more = markup.folded(f"{len(rest)} more cases", _case_table(rest)) if rest else ""

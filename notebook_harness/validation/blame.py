@@ -44,6 +44,8 @@ class _Verdict:
     deeper: str | None = None
     #: Whether it was held against a formula other than its own.
     has_reference: bool = True
+    #: The worst element, or the line of source.
+    detail: str = ""
 
     @property
     def name(self) -> str:
@@ -77,14 +79,16 @@ def _telling(result: Result) -> list[Finding]:
 
 
 def _table(verdicts: list[_Verdict], finding: Finding) -> Table:
-    rows = tuple((v.part.name, v.part.layer.title(), str(v.status), v.headline) for v in verdicts)
+    rows = tuple(
+        (v.part.name, v.part.layer.title(), str(v.status), v.headline * (v.status != Status.PASSED)) for v in verdicts
+    )
     title = f"Each part, on the inputs that it received in {Case.parse(finding.case, 0)}"
     return Table(title, ("part", "layer", "status", "finding"), rows)
 
 
 def _blamed(result: Result, verdicts: list[_Verdict], finding: Finding) -> Result:
     first, *others = [verdict for verdict in verdicts if verdict.guilty]
-    lines = [result.message, f"the fault lies in part {first.name}: {first.headline}"]
+    lines = [result.message, f"the fault lies in part {first.name}: {first.headline}", *filter(None, [first.detail])]
     lines += [f"  part {verdict.name} fails too: {verdict.headline}" for verdict in others[:3]]
     return replace(
         result, part=first.name, message="\n".join(lines), tables=(_table(verdicts, finding), *result.tables)
@@ -149,7 +153,8 @@ class _Inquiry:
             with session.using(log=trial.launches):
                 found = self.run_check(name, trial)
             if self._is_the_same_trouble(found):
-                return _Verdict(part, found.status, found.headline, True, blame(found, trial, self.run_check).part)
+                deeper, detail = blame(found, trial, self.run_check).part, "".join(found.message.split("\n")[1:2])
+                return _Verdict(part, found.status, found.headline, True, deeper, detail=detail)
             has_reference = spec.reference is not None or part.layer.independent_reference() is not None
             verdicts.append(_Verdict(part, found.status, found.headline, has_reference=has_reference))
         if check in ("pairs", "reference") and self.result.status in _WRONG and self._is_the_whole(part):

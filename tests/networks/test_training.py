@@ -36,8 +36,8 @@ def curves(result):
 def test_each_optimiser_recovers_the_input_the_weights_and_both_and_runs_repeat():
     result = trained(scale())
     assert result.status == "passed"
-    problems = ("input", "weights", "input and weights")
-    assert set(curves(result)) == {(f"recovering the {p}", name) for p in problems for name in OPTIMISERS}
+    problems = ("the input", "the weights", "both")
+    assert set(curves(result)) == {(f"recovering {p}", name) for p in problems for name in OPTIMISERS}
     assert all(losses[0] == 1 and losses[-1] < 0.2 and len(losses) <= 17 for losses in curves(result).values())
     assert curves(result)["recovering the weights", "L-BFGS"][-1] < 1e-9
     assert [(plot.x_label, plot.log_y) for plot in result.plots] == [("step", True)] * 3 + [("ms", True)] * 3
