@@ -102,7 +102,8 @@ class _Run:
         self.sample, self.evidence, self.problem, self.names = sample, evidence, problem, names
         self.optimiser, self.steps = optimiser, steps
         self.targets = {name: wide(y) for name, y in sample.outputs.items() if is_float(y.dtype)}
-        self.low, self.high = (self._flat(lambda name, side=side: self._bounds(name)[side]) for side in (0, 1))
+        self.low = self._flat(lambda name: self._bounds(name)[0])
+        self.high = self._flat(lambda name: self._bounds(name)[1])
         #: The least loss so far, and the time taken, after each step.
         self.losses: list[float] = []
         self.seconds: list[float] = []
@@ -207,8 +208,9 @@ class _Run:
             return spoilt in errors and bool(self.losses)
         there = {name: as_type(array, np.float64) for name, array in point.items()}
         if spoilt in errors:
-            right = attempt(sample.ruler.forward, there)
-            return spoilt not in right or not (np.abs(right[spoilt][np.isfinite(self.targets[spoilt])]) < limit).all()
+            right, counted_in = attempt(sample.ruler.forward, there), np.isfinite(self.targets[spoilt])
+            comparable = spoilt in right and right[spoilt].shape == counted_in.shape
+            return not (comparable and (np.abs(right[spoilt][counted_in]) < limit).all())
         right = attempt(lambda arrays: sample.ruler.gradients(arrays, errors), there) if _has_reference(sample) else {}
         return spoilt in right and not (np.abs(right[spoilt]) < limit).all()
 

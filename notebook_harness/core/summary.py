@@ -66,7 +66,7 @@ class Summary:
 
     @property
     def unverified(self) -> list[str]:
-        listed = [item for source in (*self.results, self.exhibits) for item in source.unverified]
+        listed = [*(item for result in self.results for item in result.unverified), *self.exhibits.unverified]
         return list(dict.fromkeys([*listed, *(f"{check}: not run" for check in self.not_run)]))
 
     @property

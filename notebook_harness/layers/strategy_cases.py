@@ -97,6 +97,13 @@ class _Switch:
                     exact = walk(name, range(flip[0], flip[1] + step, step)) or flip
                     yield from ({**start, name: size} for size in exact)
 
+    def sides(self, implementation: Implementation, cases: list[Case], inside: Sizes) -> list[Sizes]:
+        """Sizes on both sides of the condition, which are neighbours if one axis alone can flip it."""
+        if borders := list(self.borders(implementation, inside)):
+            return borders
+        outside = self.find(implementation, cases, False)
+        return [inside] if outside is None else [inside, outside]
+
     def pinned(self, implementation: Implementation, base: Sizes, inside: Sizes, cases: list[Case]) -> Spec:
         """Its dims lead to sizes that meet the condition, which a search from `base` might never reach."""
 
@@ -148,10 +155,10 @@ def covering(spec: Spec) -> Spec:
             continue
         plain = list({case.dtype: case for case in swept[::-1] if case.values == "normal"}.values())[::-1] or swept[:1]
         insides = {i.name: switch.find(i, swept, True) for i in switch.strategy.implementations}
-        for implementation in filter(lambda i: i.when and insides[i.name] is not None, switch.strategy.implementations):
-            inside = insides[implementation.name] or {}
-            sides = list(switch.borders(implementation, inside)) or [inside, switch.find(implementation, swept, False)]
-            swept += [replace(case, sizes=sizes) for sizes in sides if sizes is not None for case in plain]
+        for implementation in switch.strategy.implementations:
+            if implementation.when and (inside := insides[implementation.name]) is not None:
+                sides = switch.sides(implementation, swept, inside)
+                swept += [replace(case, sizes=sizes) for sizes in sides for case in plain]
         cases += swept
         reached = {(case.id, switch.chosen(case)[0]) for case in swept}
         for implementation in switch.strategy.implementations:

@@ -89,9 +89,9 @@ def diagram(boxes: Sequence[Box], broken: Collection[str] = ()) -> Figure:
     for box in boxes:
         (x, y), is_broken = places[box.name], box.name in broken
         fill = "#fdf0f0" if is_broken else "#e8f1fa" if box.label else "white"
-        style = {"facecolor": fill, "edgecolor": _RED if is_broken else _INK, "linewidth": 2 if box.is_output else 0.9}
-        corner = (x - _BOX[0] / 2, y - _BOX[1] / 2)
-        axes.add_artist(FancyBboxPatch(corner, *_BOX, "round,pad=0,rounding_size=0.06", **style))
+        shape = FancyBboxPatch((x - _BOX[0] / 2, y - _BOX[1] / 2), *_BOX, "round,pad=0,rounding_size=0.06")
+        shape.set(facecolor=fill, edgecolor=_RED if is_broken else _INK, linewidth=2 if box.is_output else 0.9)
+        axes.add_artist(shape)
         text = "✗ " * is_broken + (f"{box.name}: {box.label}" if box.label else box.name)
         text = text if len(text) <= _LONGEST_TEXT else f"{text[: _LONGEST_TEXT - 1]}…"
         axes.text(
