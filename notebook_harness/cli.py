@@ -279,6 +279,33 @@ def _start_night(archive: Archive, settings: Settings, seed: int | None) -> Nigh
     return Night.start(archive, plan, seed)
 
 
+@app.command()
+def tune(
+    targets: Annotated[list[str], typer.Argument(help="file.py[:name] or package.module[:name] of an nh.Tuning.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write the reports.")] = Path("reports/tuning"),
+    sample: Annotated[int | None, typer.Option(min=1, help="Try this many configurations, picked at random.")] = None,
+    seconds: Annotated[float | None, typer.Option(help="Stop after measuring for this long.")] = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="The seed of the sample. Default: the tuning's.")] = None,
+    cache: Annotated[Path | None, typer.Option(metavar="FILE", help="Where measurements are kept.")] = None,
+    device: Device = None,
+    timeout: Annotated[
+        int, typer.Option(min=1, metavar="SECONDS", help="The time limit of a configuration, and of the notebook.")
+    ] = DEFAULT_SECONDS,
+    memory: Memory = None,
+) -> None:
+    """Find the configurations of a kernel that are right and within an error budget, and on a GPU the fastest."""
+    from notebook_harness.runs.tuning import TuningRequest, write_tunings
+
+    verdicts: list[bool] = []
+    with _running(), alone_in(out, _say):
+        choose_device(device)
+        overrides = TuningRequest("", None, device, seed, sample, seconds, str(cache.absolute()) if cache else None)
+        for summary, page in write_tunings(targets, overrides, Limits(timeout, memory), out):
+            _say("\n" * bool(verdicts) + f"{summary.results[0].message}\nreport: {page}")
+            verdicts.append(summary.ok)
+    raise typer.Exit(0 if all(verdicts) else 1)
+
+
 @app.command("list")
 def list_targets(targets: Targets = None) -> None:
     """List the built-in layers, or the specs in a file."""
