@@ -93,6 +93,8 @@ class _Packer:
         self._align(parameter.align)
         if parameter.pointer:
             self._add_pointer(parameter, value)
+        elif parameter.axes:
+            self._add_accessor(parameter, value)
         elif isinstance(value, tuple):
             self._add_fields(parameter, value)
         else:
@@ -109,6 +111,14 @@ class _Packer:
                 raise UsageError(f"must be a {parameter.dtype} array, but got {buffer.dtype}. {advice}")
             self.views.append((len(self.block), buffer, start))
         self.block += bytes(_POINTER_BYTES)
+
+    def _add_accessor(self, parameter: Parameter, array: Any) -> None:
+        if getattr(array, "ndim", None) != parameter.axes:
+            raise UsageError(f"must be an array or a tensor with {parameter.axes} axes")
+        self._add_pointer(parameter, array)
+        strides = array.stride() if _is_tensor(array) else [stride // array.itemsize for stride in array.strides]
+        width = (parameter.size - _POINTER_BYTES) // (2 * parameter.axes)
+        self.block += np.array([*array.shape, *strides], f"i{width}").tobytes()
 
     def _add_fields(self, parameter: Parameter, fields: tuple[object, ...]) -> None:
         """Lays out a struct as C does."""

@@ -1,53 +1,62 @@
 """CUDA C++ to PTX, with the compiler and headers that pip installs."""
 
 import functools
-from collections.abc import Sequence
-from importlib import metadata
+import importlib.util
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from notebook_harness.cuda import cache
 from notebook_harness.errors import IncompleteError
 
 #: For later architectures, the optimiser deletes some faulty reads before the emulator can see them.
 ARCHITECTURE = "compute_80"
 PRELUDE = Path(__file__).with_name("include") / "nh_prelude.h"
-#: NVRTC builds in, or the prelude supplies, what device code takes from these.
-_EMPTY_HEADERS = (
-    "assert.h cassert float.h cfloat limits.h climits math.h cmath stddef.h cstddef "
-    "stdint.h cstdint stdio.h cstdio stdlib.h cstdlib cuda.h cuda_runtime.h"
-).split()
-_LOG_LINES = 30
+_PREPARERS = ("nvrtc.py", "signature.py", "source.py", "headers.py", "device_code.py", "outline.py")
 
 
 class CompileError(RuntimeError):
     """A kernel's source doesn't compile. The message is the compiler's."""
 
 
-def _distribution(name: str) -> metadata.Distribution:
-    try:
-        return metadata.distribution(name)
-    except metadata.PackageNotFoundError:
-        raise IncompleteError(
-            f"CUDA kernels can't be compiled here: {name} is not installed. It exists for Linux and Windows only."
-        ) from None
-
-
 @functools.cache
+def _wheels() -> dict[str, tuple[str, Path]]:
+    """Each `nvidia-cuda-*` wheel's version and folder. `importlib.metadata` would double a cached launch's time."""
+    spec, found = importlib.util.find_spec("nvidia"), {}
+    for folder in map(Path, reversed(list(spec.submodule_search_locations or ())) if spec else ()):
+        for entry in os.listdir(folder.parent):  # noqa: PTH208 (a Path for each package takes milliseconds)
+            if entry.startswith("nvidia_cuda_") and entry.endswith(".dist-info"):
+                name, _, number = entry.removeprefix("nvidia_cuda_").removesuffix(".dist-info").partition("-")
+                found[name] = number, folder
+    return found
+
+
+def _wheel(name: str) -> tuple[str, Path]:
+    if name not in _wheels():
+        missing = f"nvidia-cuda-{name} is not installed. It exists for Linux and Windows only."
+        raise IncompleteError(f"CUDA kernels can't be compiled here: {missing}")
+    return _wheels()[name]
+
+
 def version() -> str:
-    return _distribution("nvidia-cuda-nvrtc").version
+    return _wheel("nvrtc")[0]
 
 
 @functools.cache
 def toolkit_headers() -> Path:
-    return Path(str(_distribution("nvidia-cuda-runtime").locate_file("nvidia/cu13/include"))).resolve()
+    return (_wheel("runtime")[1] / "cu13" / "include").resolve()
 
 
 @functools.cache
-def fingerprint() -> tuple[str, ...]:
+def fingerprint() -> str:
     """Changes whenever the same source could give other PTX."""
-    headers = [_distribution(f"nvidia-cuda-{name}").version for name in ("runtime", "crt", "cccl")]
-    own = [path.read_text(encoding="utf-8") for path in (PRELUDE, Path(__file__))]
-    return (version(), str(toolkit_headers()), str(PRELUDE), *headers, *own)
+    headers = [_wheel(name)[0] for name in ("runtime", "crt", "cccl")]
+    own = [
+        path.read_text(encoding="utf-8")
+        for path in (*sorted(PRELUDE.parent.glob("*.h")), *map(Path(__file__).with_name, _PREPARERS))
+    ]
+    return cache.key(version(), str(toolkit_headers()), str(PRELUDE), *headers, *own)
 
 
 def is_user_file(path: str) -> bool:
@@ -55,23 +64,27 @@ def is_user_file(path: str) -> bool:
 
 
 def compile_to_ptx(
-    source: str, filename: str, options: Sequence[str], names: Sequence[str] = ()
+    source: str,
+    filename: str,
+    options: Sequence[str],
+    names: Sequence[str] = (),
+    files: Mapping[str, str] | None = None,
 ) -> tuple[str, list[str]]:
-    """The PTX, and the mangled form of each C++ name in `names`."""
+    """The PTX, and the mangled form of each C++ name in `names`. `files` are headers, by included name."""
     headers = toolkit_headers()
     from cuda.bindings import nvrtc
 
     standard = [f"-arch={ARCHITECTURE}", "-lineinfo", f"-I{headers}", f"-I{headers / 'cccl'}", f"-include={PRELUDE}"]
-    flags = [flag.encode() for flag in (*options, *standard)]
-    empty = [name.encode() for name in _EMPTY_HEADERS]
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), filename.encode(), len(empty), [b"\n"] * len(empty), empty)
+    flags = [flag.encode() for flag in (*options, *standard, "--disable-warnings")]
+    texts, included = [f"{text}\n".encode() for text in (files or {}).values()], [name.encode() for name in files or {}]
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), filename.encode(), len(texts), texts, included)
     try:
         for name in names:
             nvrtc.nvrtcAddNameExpression(program, name.encode())
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             log = _text(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
-            raise CompileError("\n".join([line for line in log.splitlines() if line.strip()][:_LOG_LINES]))
+            raise CompileError("\n".join(line for line in log.splitlines() if line.strip()))
         lowered = [nvrtc.nvrtcGetLoweredName(program, name.encode())[1].decode() for name in names]
         return _text(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX), lowered
     finally:

@@ -8,8 +8,9 @@ from notebook_harness.cuda.nvrtc import PRELUDE
 HEADER = PRELUDE.with_name("nh_signature.h")
 _KINDS = ("", "bool", "int", "uint", "float", "bfloat")
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
+_MACRO = re.compile(r"#\s*define\s+(\w+)\(\s*(\w+)((?:\\\n|.)*)")
 _KERNEL = re.compile(
-    r"__global__(?:\s+(?:__launch_bounds__\s*\((?:[^()]|\([^()]*\))*\)|\w+))*?\s+(?!__launch_bounds__)(\w+)\s*\(([^{;]*)\)"
+    r"__global__(?:\s+(?:__launch_bounds__\s*\((?:[^()]|\([^()]*\))*\)|\w+))*?\s+(?!__launch_bounds__)(\w+)\s*\(((?:[^(){;]|\([^(){;]*\))*)\)"
 )
 
 
@@ -22,10 +23,12 @@ class Parameter:
     size: int
     align: int
     const: bool = False
+    #: Of a PyTorch accessor, which holds a pointer, then sizes and strides. 0 for anything else.
+    axes: int = 0
 
     def __str__(self) -> str:
         type_ = self.dtype or ("void" if self.pointer else f"struct[{self.size} bytes]")
-        return f"{type_}{'*' * self.pointer} {self.name}"
+        return f"{type_}{'*' * self.pointer}{'[]' * self.axes} {self.name}"
 
 
 def expression(kernel: str) -> str:
@@ -41,9 +44,8 @@ def decode(mangled: str, names: list[str]) -> tuple[Parameter, ...]:
     for name, code in zip(names, codes, strict=True):
         kind, bits = _KINDS[code & 7], 8 * (code >> 3 & 31)
         dtype = kind if kind in ("", "bool") else f"{kind}{bits}"
-        parameters.append(
-            Parameter(name, bool(code >> 8 & 1), dtype, code >> 19, code >> 9 & 511, bool(code >> 18 & 1))
-        )
+        pointer, const = bool(code >> 8 & 1), bool(code >> 18 & 1)
+        parameters.append(Parameter(name, pointer, dtype, code >> 19 & 0xFFFF, code >> 9 & 511, const, code >> 35))
     return tuple(parameters)
 
 
@@ -53,10 +55,21 @@ def short_name(symbol: str) -> str:
     return [symbol, *(word[2] for word in words if int(word[1]) == len(word[2]))][-1]
 
 
+def without_comments(source: str) -> str:
+    return _COMMENT.sub(" ", source)
+
+
 def declared_kernels(source: str) -> dict[str, list[str]]:
     """Each `__global__` function's parameter names. For messages only: macros can hide a kernel."""
     kernels = {}
-    for name, parameters in _KERNEL.findall(_COMMENT.sub(" ", source)):
-        plain = re.sub(r"<[^<>]*>|\[[^]]*\]|=[^,]*", "", parameters)
+    for name, parameters in _KERNEL.findall(without_comments(source)):
+        plain = parameters
+        while plain != (plain := re.sub(r"<[^<>]*>|\[[^]]*\]", "", plain)):
+            pass
+        plain = re.sub(r"=[^,]*", "", plain)
         kernels[name] = [words[-1] for item in plain.split(",") if (words := re.findall(r"\w+", item))]
+    for macro, first, body in _MACRO.findall(source):
+        if first in kernels and "__global__" in body:  # each use of the macro declares a kernel
+            parameter_names = kernels.pop(first)
+            kernels |= {name: parameter_names for name in re.findall(rf"\b{macro}\(\s*(\w+)", source) if name != first}
     return kernels

@@ -87,7 +87,7 @@ def test_an_edited_header_is_compiled_again(tmp_path):
 
 
 def test_without_a_compiler_a_cuda_layer_is_incomplete(monkeypatch):
-    monkeypatch.setattr(source.nvrtc, "fingerprint", lambda: nvrtc._distribution("a-wheel-that-does-not-exist"))
+    monkeypatch.setattr(source.nvrtc, "fingerprint", lambda: nvrtc._wheel("a-wheel-that-does-not-exist"))
     kernel = nh.Kernel.from_source("__global__ void never_compiled(float*) {}", "never_compiled")
     report = nh.validate(lambda x: kernel(x, block=1) or x, [("batch",)])
     assert report["gpu"].status == report["reference"].status == "incomplete"

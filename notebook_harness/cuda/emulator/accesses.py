@@ -67,7 +67,7 @@ class ThreadEmitter(ResumableEmitter):
             C.STRONG: strong or (action == "read" and self.analysis.is_peek(op)),
             C.BLOCK_SCOPE: "cta" in op.flags,
             C.ACQUIRES: acquires,
-            C.MAY_BE_UNWRITTEN: any("/cub/" in self.kernel.module.files.get(file, "") for file, _ in op.origin),
+            C.IN_LIBRARY: self.kernel.is_in_library(op),
         }
         return sum(flag for flag, holds in wanted.items() if holds)
 

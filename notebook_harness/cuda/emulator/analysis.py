@@ -128,7 +128,7 @@ class Analysis:
         return found
 
     def is_peek(self, load: Instruction) -> bool:
-        """A plain read that only prepares a compare-and-swap, min or max of the same address, as NVIDIA's guide does."""
+        """A plain read that prepares a compare-and-swap, min or max of the same address, as is the custom."""
         update = self._conditional_updates.get(self._canonical(load)) if self._conditional_updates else None
         return update is not None and self._positions[id(load)] < self._positions[id(update)]
 

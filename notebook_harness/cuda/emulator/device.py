@@ -13,7 +13,6 @@ from notebook_harness.cuda.arguments import Buffer
 from notebook_harness.cuda.coverage import Coverage
 from notebook_harness.cuda.emulator import jit, printing, state
 from notebook_harness.cuda.emulator.counting import read_meters
-from notebook_harness.cuda.emulator.diagnosis import Diagnosis
 from notebook_harness.cuda.emulator.program import Program
 from notebook_harness.cuda.emulator.state import C
 from notebook_harness.cuda.faults import KernelError
@@ -24,7 +23,7 @@ from notebook_harness.cuda.source import Compiled
 from notebook_harness.cuda.variables import initial_bytes
 from notebook_harness.errors import IncompleteError
 
-#: A block is endless once it takes this many loop steps, and so many more per byte of its arguments, with no thread ending.
+#: A block is endless after this many loop steps, plus so many per byte of its arguments, with no thread ending.
 _STEPS, _STEPS_PER_BYTE = 2**27, 64
 #: Once a validation has met an endless loop, that kernel's later launches get this much less.
 _IMPATIENCE = 128
@@ -116,6 +115,8 @@ class _Loaded:
         if meters is not None:
             record.counters = read_meters(meters, program.meters, launch.kernel)
         if shared.fault_count:
+            from notebook_harness.cuda.emulator.diagnosis import Diagnosis
+
             faults = Diagnosis(shared, launch, program, regions).faults()
             record.warnings = tuple(fault for fault in faults if fault.is_warning)
             if any(fault.kind == "endless loop" for fault in faults):

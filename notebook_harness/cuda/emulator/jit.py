@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -9,26 +10,30 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from notebook_harness.cuda import cache, nvrtc
-from notebook_harness.cuda.emulator.ptx import UnsupportedError
+from notebook_harness.errors import IncompleteError
 
 _HERE = Path(__file__).parent
 _EXPORTS = "across arrive fault fence meter print read refuel space update write".split()
 
 
-def _target_machine() -> Any:
+@functools.cache
+def _host_cpu() -> tuple[str, str]:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.Target.from_default_triple().create_target_machine(
-        cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten(), opt=2, jit=True
-    )
+    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+
+
+def _target_machine() -> Any:
+    cpu, features = _host_cpu()
+    return llvm.Target.from_default_triple().create_target_machine(cpu=cpu, features=features, opt=2, jit=True)
 
 
 @functools.cache
 def fingerprint() -> str:
     """Changes whenever the same PTX could give other machine code."""
-    sources = sorted(path for pattern in ("*.py", "*.cu", "*.cuh") for path in _HERE.rglob(pattern))
-    host = (llvmlite.__version__, llvm.get_process_triple(), llvm.get_host_cpu_features().flatten())
-    return cache.key(*host, *(path.read_bytes() for path in sources))
+    sources = sorted([*_HERE.glob("*.py"), *_HERE.glob("instructions/*.py"), *_HERE.glob("runtime/*.cu*")])
+    host = (llvmlite.__version__, llvm.get_process_triple(), _host_cpu(), nvrtc.fingerprint())
+    return cache.key(*host, hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest())
 
 
 def machine_code(ir: str) -> bytes:
@@ -37,7 +42,7 @@ def machine_code(ir: str) -> bytes:
         module = llvm.parse_assembly(ir)
         module.verify()
     except RuntimeError as error:
-        raise UnsupportedError(f"the emulator could not lower the PTX: {error}") from error
+        raise IncompleteError(f"the emulator could not lower the PTX: {error}") from error
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     passes = llvm.create_new_module_pass_manager()
     # NVRTC has optimised already. These passes only tidy what lowering adds.
@@ -54,7 +59,10 @@ class Library:
     """Loaded machine code. Its addresses hold for as long as this object lives."""
 
     def __init__(self, code: bytes) -> None:
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
+        # This engine only links, so it is spared the time that setting up an optimising one takes.
+        _host_cpu()
+        machine = llvm.Target.from_default_triple().create_target_machine(opt=0, jit=True)
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
 

@@ -1,6 +1,7 @@
 """A kernel, and the functions that it calls, as LLVM IR."""
 
 import graphlib
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 
@@ -156,6 +157,12 @@ class KernelLowering:
         """The lines that the user wrote, innermost first. If there are none, the outermost of the rest."""
         own = [place for place in instruction.origin if place[0] in self._user_files] or instruction.origin[-1:]
         return [(self.module.files.get(file, "?"), line) for file, line in own] or [("?", 0)]
+
+    def is_in_library(self, instruction: ptx.Instruction) -> bool:
+        """In CUB or cooperative groups, and not in a function of the user's that they call."""
+        inner = itertools.takewhile(lambda place: place[0] not in self._user_files, instruction.origin)
+        files = [Path(self.module.files.get(number, "")).as_posix() for number, _ in inner]
+        return any("/cub/" in file or "/cooperative_groups" in file for file in files)
 
     def add_site(self, instruction: ptx.Instruction, *access: int) -> int:
         """Like accesses of one line share a site. Anything else gets its own, numbered in program order."""

@@ -19,6 +19,8 @@ _FILE = re.compile(r'\.file\s+(\d+)\s+"((?:[^"\\]|\\.)*)"')
 _LINKAGE = {".visible", ".weak", ".extern", ".common"}
 _SPACES = {".global", ".const", ".shared", ".local", ".param"}
 _LARGEST, _LARGEST_NEAR = {"global": 2**32, "param": 2**15}, 2**23
+#: Shared memory that the system keeps, which cooperative groups use for tiles of several warps.
+_RESERVED = ptx.Variable("scratch of cooperative groups", "shared", 1024, 16)
 _CLOSING = {"{": "}", "(": ")"}
 
 
@@ -43,7 +45,7 @@ class _Parser:
     def __init__(self, text: str) -> None:
         self.tokens = [token for token in _TOKEN.findall(text) if token]
         self.position = 0
-        self.scopes = [_Scope(0)]
+        self.scopes = [_Scope(0, {"%reserved_smem_offset_1": _RESERVED})]
         self.scope_count = 0
         self.origin: ptx.Origin = ()
         self.origins: dict[tuple[str, ...], ptx.Origin] = {}

@@ -6,6 +6,11 @@ struct __half2;
 struct __nv_bfloat16;
 struct __nv_bfloat162;
 
+template <class> struct nh_narrow;
+namespace at {
+template <class, size_t, class> struct nh_accessor;
+}
+
 enum nh_kind { nh_opaque, nh_bool, nh_signed, nh_unsigned, nh_float, nh_bfloat };
 
 template <class nh_T, bool = __is_enum(nh_T)> struct nh_element {
@@ -26,13 +31,15 @@ NH_ELEMENT(float, nh_float, 4) NH_ELEMENT(float2, nh_float, 4)
 NH_ELEMENT(float3, nh_float, 4) NH_ELEMENT(float4, nh_float, 4)
 NH_ELEMENT(double, nh_float, 8) NH_ELEMENT(double2, nh_float, 8)
 
+template <class nh_T> struct nh_element<nh_narrow<nh_T>, false> : nh_element<nh_T> {};
+
 template <class nh_T> struct nh_bare : nh_element<nh_T> {};
 template <class nh_T> struct nh_bare<const nh_T> : nh_element<nh_T> {};
 template <class nh_T> struct nh_bare<volatile nh_T> : nh_element<nh_T> {};
 template <class nh_T> struct nh_bare<const volatile nh_T> : nh_element<nh_T> {};
 
 // Bits 0-2: kind. 3-7: bytes of an element. 8: pointer. 9-17: alignment. 18: points to const.
-// 19 up: bytes of the parameter.
+// 19-34: bytes of the parameter. 35 up: the axes of a tensor accessor.
 template <class nh_T> struct nh_parameter {
   static constexpr long long nh_code = nh_bare<nh_T>::nh_code | alignof(nh_T) << 9 | sizeof(nh_T) << 19;
 };
@@ -43,6 +50,10 @@ template <class nh_T> struct nh_parameter<const nh_T*> {
   static constexpr long long nh_code = nh_parameter<nh_T*>::nh_code | 1 << 18;
 };
 template <class nh_T> struct nh_parameter<nh_T* __restrict__> : nh_parameter<nh_T*> {};
+
+template <class nh_T, size_t nh_N, class nh_I> struct nh_parameter<at::nh_accessor<nh_T, nh_N, nh_I>> {
+  static constexpr long long nh_code = nh_bare<nh_T>::nh_code | 8 << 9 | 8 + 2 * nh_N * sizeof(nh_I) << 19 | nh_N << 35;
+};
 
 template <long long...> struct nh_codes {};
 template <class... nh_T> __device__ nh_codes<nh_parameter<nh_T>::nh_code...> nh_describe(void (*)(nh_T...));

@@ -74,7 +74,7 @@ OUTLINE void check_written(Launch* launch, Thread* thread, u32 site, u64 address
   const Access access = launch->accesses[site];
   const Allocation* allocation = allocation_of(launch, address);
   bool global = allocation->space == GLOBAL_SPACE, local = allocation->space == LOCAL_SPACE;
-  if (!global && access.flags & MAY_BE_UNWRITTEN) return;
+  if (!global && access.flags & IN_LIBRARY) return;
   u32 shift = global ? launch->global_shift : launch->shared_shift, width = allocation->poison_width;
 #pragma unroll 1
   for (u32 start = 0, used = access.used; used; start += access.element_bytes, used >>= 1) {
@@ -130,8 +130,9 @@ EXPORT u8* nh_read(Launch* launch, Thread* thread, u32 site, u64 address) {
       if (access->flags & ACQUIRES) acquire(launch, thread, place.writers + cell);
     }
     // A plain reader displaces a strong one, since it races with more.
-    if (reader < place.oldest || is_ordered(launch, thread, reader) ||
-        launch->accesses[site_of(reader)].flags & ~access->flags & STRONG)
+    if (reader < place.oldest || ((launch->accesses[site_of(reader)].flags ^ access->flags) & STRONG
+                                      ? !(access->flags & STRONG)
+                                      : is_ordered(launch, thread, reader)))
       place.readers[cell] = stamp_of(block, thread, site) | (settled && !(access->flags & STRONG) ? 0 : UNSETTLED);
   }
   if (suspect) check_written(launch, thread, site, address, place.host, place.writers);
@@ -155,6 +156,10 @@ OUTLINE void check_overwrite(Launch* launch, Thread* thread, u32 site, u64 addre
   if (wrote >= oldest && flags & ACQUIRES) acquire(launch, thread, writer);
   if (read >= oldest && !is_ordered(launch, thread, read)) conflict(launch, thread, kind, site, address, read);
   *writer = mine;
+  // Later atomics won't race with this one, so they must still meet the last plain access.
+  bool keeps_plain = wrote >= oldest && !(launch->accesses[site_of(wrote)].flags & STRONG);
+  if (flags & STRONG && keeps_plain && (read < oldest || launch->accesses[site_of(read)].flags & STRONG)) read = wrote;
+  *reader = flags & STRONG && read ? read | UNSETTLED : 0;
 }
 
 INLINE void note_write(Launch* launch, Thread* thread, u32 site, u64 address, u32 bytes, const Place& place,
@@ -164,12 +169,14 @@ INLINE void note_write(Launch* launch, Thread* thread, u32 site, u64 address, u3
     return;
   }
   u64 mine = stamp_of(launch->block, thread, site);
+  bool plain = !(launch->accesses[site].flags & STRONG);
 #pragma unroll 1
   for (u32 cell = 0; cell << place.shift < bytes; ++cell) {
     u64 writer = place.writers[cell], reader = place.readers[cell] & FOREVER;
-    if (has_value && (writer < place.oldest || is_before_barrier(launch->block, writer)) &&
+    if (plain && (writer < place.oldest || is_before_barrier(launch->block, writer)) &&
         (reader < place.oldest || is_before_barrier(launch->block, reader))) {
       place.writers[cell] = mine;
+      if (reader) place.readers[cell] = 0;
     } else {
       bool same = has_value;
 #pragma unroll 1
@@ -178,7 +185,6 @@ INLINE void note_write(Launch* launch, Thread* thread, u32 site, u64 address, u3
       check_overwrite(launch, thread, site, address + (cell << place.shift), place.writers + cell, place.readers + cell,
                       place.oldest, same);
     }
-    if (reader) place.readers[cell] = 0;
   }
 }
 

@@ -90,6 +90,7 @@ OUTLINE void conflict(Launch* launch, const Thread* thread, u32 kind, u32 site, 
   u32 mine = launch->accesses[site].flags, theirs = launch->accesses[site_of(stamp)].flags;
   u64 number = stamp >> launch->block_shift;
   if (mine & theirs & STRONG && (number == launch->block->number || !((mine | theirs) & BLOCK_SCOPE))) return;
+  if (kind == SAME_VALUE_RACE && mine & theirs & IN_LIBRARY) return;
   record(launch, kind, site, thread->index, address, site_of(stamp), thread_of(stamp), number);
 }
 

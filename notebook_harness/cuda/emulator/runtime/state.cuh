@@ -64,7 +64,7 @@ enum AccessFlag {
   STRONG = 4,  // atomic, or meant to overlap with atomics: it never races with another strong access
   BLOCK_SCOPE = 8,  // strong within its own block only
   ACQUIRES = 16,  // the thread can learn from it what others have published
-  MAY_BE_UNWRITTEN = 32,  // CUB reads scratch space that it then ignores
+  IN_LIBRARY = 32,  // CUB and cooperative groups read scratch space that they then ignore
 };
 
 enum Limits {

@@ -1,0 +1,39 @@
+"""What stands in for the headers that NVRTC lacks or can't compile."""
+
+import re
+from collections.abc import Iterable
+
+from notebook_harness.cuda.nvrtc import PRELUDE
+
+#: Headers that hold nothing for device code, or nothing that NVRTC and the prelude don't supply.
+_HOST_HEADER = re.compile(
+    r"""[a-z_]+  # the C++ library's have no extension
+    | (assert|complex|ctype|errno|fcntl|fenv|float|getopt|inttypes|limits|locale|malloc|math|memory|mpi|omp|pthread
+       |signal|std[a-z]+|strings?|time|unistd|windows|dirent|Python
+       |cuda|cuda_runtime(_api)?|cuda_profiler_api|device_functions|device_launch_parameters|nvrtc|nvml|nccl|npp\w*
+       |cublas\w*|cudnn\w*|cufft\w*|curand|cusolver\w*|cusparse\w*|nvToolsExt\w*|helper_(cuda|functions|string|timer))\.h
+    | (sys|bits|arpa|nvtx3|pybind11|gtest|opencv2|cub/device)/.*
+    | thrust/(?!(complex|functional|pair|tuple)\.h).*""",
+    re.VERBOSE,
+)
+_TORCH_HEADER = re.compile(r"(torch|ATen|c10|THC)/.*")
+_USES_STD = re.compile(r"(?<!::)\bstd\s*::\s*\w|using\s+namespace\s+std\b")
+_USES_TORCH = re.compile(r"\b(torch|at|c10)\s*::|\bC10_|\bCUDA_KERNEL_|\bgpuAtomic|half|bfloat16")
+
+
+def _own(name: str) -> str:
+    return f'#include "{PRELUDE.with_name(name)}"\n'
+
+
+def substitutes(included: Iterable[str], device_code: str) -> dict[str, str]:
+    """The text for each of these names that needs one. Each takes time to compile, so only if the code may use it."""
+    std = _own("nh_std.h") * bool(_USES_STD.search(device_code))
+    found = {}
+    for name in included:
+        if name == "cub/cub.cuh":
+            found[name] = _own("nh_cub.h")
+        elif _TORCH_HEADER.fullmatch(name):
+            found[name] = std + _own("nh_torch.h") * bool(_USES_TORCH.search(device_code))
+        elif _HOST_HEADER.fullmatch(name):
+            found[name] = std
+    return found
