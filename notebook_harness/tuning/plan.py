@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from notebook_harness.checks.evidence import describe_exception
 from notebook_harness.core.function import signature_of
 from notebook_harness.core.inputs import as_array, as_input
 from notebook_harness.cuda import poison
@@ -105,7 +106,10 @@ class Plan:
             return as_array(source)
         values = {**self.configuration, **self.given, **(changes or {})}
         taken = {name: values[name] for name in self.taken_by(output)}
-        return as_array(source(**{n: as_type(v, np.float64) if is_array(v) else v for n, v in taken.items()}))
+        try:
+            return as_array(source(**{n: as_type(v, np.float64) if is_array(v) else v for n, v in taken.items()}))
+        except Exception as error:
+            raise UsageError(f"expected[{output!r}] failed: " + "\n  ".join(describe_exception(error))) from error
 
 
 def is_array(value: object) -> bool:

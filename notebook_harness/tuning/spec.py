@@ -93,6 +93,9 @@ class Tuning:
                 raise UsageError(f"{option} must be a dictionary, by name")
         if not (isinstance(self.validation, bool | Mapping) or callable(self.validation)):
             raise UsageError("validation is False, a dictionary of nh.Spec's options, or a function that gives a Spec")
+        for option in self.validation if isinstance(self.validation, Mapping) else ():
+            if option not in (valid := [f.name for f in fields(Spec) if f.name != "layer"]):
+                raise unknown("option in validation:", option, valid)
         if not isinstance(self.cache, bool | str | os.PathLike):
             raise UsageError(f"cache is a file's path, True for the default file, or False; got {self.cache!r}")
 
@@ -110,16 +113,16 @@ class Tuning:
         if not isinstance(self.arguments, Mapping | list | tuple):
             raise UsageError("arguments must be a list with an item per kernel argument, or a dictionary")
         texts, _ = self.kernel.source.read()
-        declared = signature.declared_kernels("\n".join(texts.values())).get(self.kernel_name, [])
+        kernels = signature.declared_kernels("\n".join(texts.values()))
+        declared = kernels.get(self.kernel_name, [])
         if isinstance(self.arguments, Mapping):
             order = declared if set(declared) == set(self.arguments) else self.arguments
             return {name: self.arguments[name] for name in order}
         if len(set(declared)) != len(self.arguments):
-            found = f"({', '.join(declared)})" if declared else "not to be found"
-            raise UsageError(
-                f"{len(self.arguments)} arguments were given, but those of {self.kernel_name} are {found} in its "
-                "source. Check the kernel's name; if macros hide its arguments, pass a dictionary in their order."
-            )
+            problem = f"{self.kernel_name}({', '.join(declared)}) was given {len(self.arguments)} argument(s)."
+            if self.kernel_name not in kernels:
+                problem = str(unknown("kernel", self.kernel_name, kernels))
+            raise UsageError(f"{problem} If macros hide the declaration, pass the arguments as a dictionary, in order.")
         return dict(zip(declared, self.arguments, strict=True))
 
     @cached_property

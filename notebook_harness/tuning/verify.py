@@ -18,6 +18,8 @@ _HALF_SUM = re.compile(r"^\s*\{?\s*(?:add|sub|fma|atom|red)\.[\w.]*?f16|mma\.\S*
 #: In epsilons: a nudge that the kernel's own types won't round away.
 _OWN_DTYPE_STEP = 4
 _TIED_VALUES, _TIE_WINDOW = 4, 1000
+#: Below this many terms, a tighter bound is not worth a call.
+_LONG_SUM = 256
 
 
 class _NarrowSums(Arithmetic):
@@ -54,12 +56,12 @@ class Rounding:
         return [kind(eps, tiny, self.factor) for kind in (Arithmetic, _NarrowSums)[: 1 + self.narrow_sums]]
 
 
-def longest_sum(plan: Plan, output: np.ndarray) -> int:
-    """A bound, from the shapes alone."""
-    arrays = [value for value in plan.given.values() if is_array(value)]
+def longest_sum(plan: Plan, output: np.ndarray, elementwise: bool = False) -> int:
+    """A bound, from the shapes. If `elementwise`, nothing is summed over arrays of the output's shape."""
+    arrays = [a for a in plan.given.values() if is_array(a) and not (elementwise and a.shape == output.shape)]
     rows = output.shape[0] if output.ndim else 1
     counts = [array.size // (max(array.shape[0], 1) if array.ndim > 1 and rows > 1 else 1) for array in arrays]
-    return max(1, *counts, *(size for array in arrays for size in array.shape))
+    return max([1, *counts, *(size for array in arrays for size in array.shape)])
 
 
 def verify(plan: Plan, outputs: Arrays, expected: Arrays) -> Measurement:
@@ -124,10 +126,23 @@ class _Output:
             return np.zeros(self.got.shape)
         windows = (floats.wide(array.flat[:_TIE_WINDOW]) for array in self._point.values())
         tied = any(window.any() and len(np.unique(window)) <= _TIED_VALUES < window.size for window in windows)
-        relative = arithmetic.relative_error(longest_sum(self.plan, self.got), tied)
+        relative = arithmetic.relative_error(self._terms, tied)
         response = self._response if conditioned else np.zeros(self.got.shape)
         bound = tolerance.allowed_error(self.expected, response, rms(self.expected), relative, arithmetic.tiny)
         return np.asarray(bound)
+
+    @cached_property
+    def _terms(self) -> int:
+        """A long array need not mean a long sum: see whether changing half its elements leaves the others' outputs."""
+        bound = longest_sum(self.plan, self.got)
+        alike = {name: array for name, array in self._point.items() if array.shape == self.got.shape}
+        if bound < _LONG_SUM or not (alike and self._has_function):
+            return bound
+        kept = self._rng().random(self.got.shape) < 0.5
+        point = {name: np.where(kept, array, array * 1.01) for name, array in alike.items()}
+        moved = tolerance.attempt(self._at, point).get(self.name)
+        same = moved is not None and moved.shape == kept.shape and floats.identical(moved[kept], self.expected[kept])
+        return longest_sum(self.plan, self.got, elementwise=same)
 
     @property
     def _has_function(self) -> bool:

@@ -70,3 +70,11 @@ def test_a_threshold_that_rounding_crosses_is_no_fault():
 
 def test_an_unwritten_output_never_passes_for_an_expected_nan():
     assert statuses("", normal(4, 1), np.full(4, np.nan), REAL=["float"]) == ["incomplete"]
+
+
+def test_a_long_array_widens_the_tolerance_only_if_it_is_summed(scaling):
+    x = normal(100_000)
+    alone = nh.tune(scaling({"FAULT": [0]}, x, expected={"y": lambda x: 3.0001 * x}))
+    assert alone.status[0] == "wrong result"
+    summed = nh.tune(scaling({"FAULT": [0]}, x, expected={"y": lambda x: 3.0001 * x + 1e-9 * x.mean()}))
+    assert summed.status[0] == "ok"
