@@ -49,13 +49,13 @@ __global__ void sparse_value_gradient(T* d_values, const T* grad, Strides in_gra
   if (team.leads) d_values[value] = T(sum);
 }
 
-// `order` sorts the entries by column. This gives where each column starts, and each sorted entry's row if asked.
-template <typename T>
+// `order` sorts the entries by column. This gives where each column starts, and each sorted entry's row.
+template <typename T, bool WITH_ROWS>
 __global__ void transpose_structure(T* new_indptr, T* new_indices, const T* order, const T* indices, const T* indptr, int rows,
                                     int columns, int entries) {
   Index i = global_thread();
   if (i <= columns) new_indptr[i] = partition_point(entries, [&](int e) { return indices[order[e]] < i; });
-  if (new_indices && i < entries) new_indices[i] = owner(indptr, rows, order[i]);
+  if (WITH_ROWS && i < entries) new_indices[i] = owner(indptr, rows, order[i]);
 }
 
 // Each row of the table gathers from its uses, in order. Scattering would need atomics, and lose the order of the sum.

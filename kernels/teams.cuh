@@ -1,27 +1,31 @@
 // The threads that share one reduction, laid out so that a warp reads consecutive addresses.
 //
-// Where a sum runs along memory, a team is a block. Where it runs across, as down a matrix's columns,
+// Where a sum runs along memory, a team is a block. Where it runs ACROSS, as down a matrix's columns,
 // a block holds a warp's width of teams side by side, and each warp gives one member to each team.
 // The layout follows the axes alone and the team's size the length alone, so the batch changes neither.
 #pragma once
 
 #include "common.cuh"
 
+#ifndef ACROSS
+#define ACROSS false
+#endif
+
 constexpr int MAX_BLOCK = 256;
 
 struct Teams {
-  Index count, length, across;
+  Index count, length;
 };
 
 struct Team {
   Index number, length;  // a spare team has no length, but still meets the barriers
   int member, members;
-  bool across, leads;
+  bool leads;
 
-  __device__ Team(Teams all) : across(all.across) {
-    number = across ? Index(blockIdx.x) * WARP + threadIdx.x % WARP : blockIdx.x;
-    member = across ? threadIdx.x / WARP : threadIdx.x;
-    members = across ? blockDim.x / WARP : blockDim.x;
+  __device__ Team(Teams all) {
+    number = ACROSS ? Index(blockIdx.x) * WARP + threadIdx.x % WARP : blockIdx.x;
+    member = ACROSS ? threadIdx.x / WARP : threadIdx.x;
+    members = ACROSS ? blockDim.x / WARP : blockDim.x;
     length = number < all.count ? all.length : 0;
     leads = number < all.count && member == 0;
   }
@@ -34,7 +38,7 @@ struct Team {
   // Of one value per member. Every member gets the result.
   template <typename V, typename Combine> __device__ V combined(V value, Combine combine) const {
     __shared__ V partial[MAX_BLOCK];
-    if (!across) return block_reduce(value, combine);
+    if (!ACROSS) return block_reduce(value, combine);
     if (members == 1) return value;
     __syncthreads();  // the last call's readers may not be done
     partial[threadIdx.x] = value;

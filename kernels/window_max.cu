@@ -5,7 +5,7 @@
 
 #include "window.cuh"
 
-template <typename T>
+template <typename T, bool WEIGHTED>
 __global__ void window_max_forward(T* out, int* winners, const T* data, const T* weight, Window w, int channels, Index count) {
   Index i = global_thread();
   if (i >= count) return;
@@ -14,9 +14,9 @@ __global__ void window_max_forward(T* out, int* winners, const T* data, const T*
   Wide<T> best = -INFINITY;
   for (int tap = 0; tap < w.taps(); ++tap) {
     int cell = w.source(i % w.outputs(), tap);
-    if (cell < 0 && !weight) continue;
+    if (cell < 0 && !WEIGHTED) continue;
     Wide<T> value = cell < 0 ? 0 : widen(data[plane * w.cells() + cell]);
-    if (weight) value += widen(weight[plane % channels * w.taps() + tap]);
+    if (WEIGHTED) value += widen(weight[plane % channels * w.taps() + tap]);
     if (winner < 0 || value > best || (isnan(value) && !isnan(best))) {
       best = value;
       winner = tap;

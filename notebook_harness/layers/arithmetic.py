@@ -33,6 +33,7 @@ class _Broadcasting(BuiltIn):
     def sweep(cls, rng: np.random.Generator) -> Spec:
         variants = {
             "crossed": Spec(cls(), [("batch", 1, 37), ("batch", 11, 1)], dims=FEW),
+            "long": Spec(cls(), [("batch", 300), ("batch", 1)], dims={"batch": [2]}),
             "shared": Spec(cls(), [(3, 1, 2), ("batch", 3, 5, 2)], dims=FEW),
             "scalar": Spec(cls(), [("batch", 7), ()], dims=FEW),
         }
@@ -102,7 +103,7 @@ class _PerChannel(BuiltIn):
         make: type = cls
         variants = {
             "any-width": Spec(cls(), [("batch", "n"), ("n",)], dims={**FEW, "n": [1, 19, 33, 1025]}),
-            "channels": Spec(make(random_weight(rng, 3), axis=1), [("batch", 3, 5, 7)], dims=FEW),
+            "channels": Spec(make(random_weight(rng, 3), axis=1), [("batch", 3, 5, 15)], dims=FEW),
         }
         return Spec(make(random_weight(rng, 9)), [("batch", 9)], variants=variants)
 

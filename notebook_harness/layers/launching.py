@@ -1,7 +1,7 @@
 """Launching the kernels in kernels/."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -40,12 +40,13 @@ def accumulator(dtype: np.dtype) -> np.dtype:
 
 
 @functools.cache
-def _instance(file: str, name: str, storage: np.dtype, more: str) -> Kernel:
+def _instance(file: str, name: str, storage: np.dtype, more: str, across: bool) -> Kernel:
     dtype = storage.name
     if dtype not in _C_TYPES:
         raise UsageError(f"{name} takes {', '.join(_C_TYPES)}; got {dtype}")
     instance = f"{name}<{_C_TYPES[dtype]}{', ' * bool(more)}{more}>"
-    return Kernel(shipped("kernels") / file, instance, defines={f"WITH_{dtype.upper()}": None})
+    defines = {f"WITH_{dtype.upper()}": None, **({"ACROSS": True} if across else {})}
+    return Kernel(shipped("kernels") / file, instance, defines=defines)
 
 
 @dataclass(frozen=True)
@@ -56,12 +57,14 @@ class Template:
     name: str
     #: The template arguments after the type, such as a functor.
     more: str = ""
+    #: How teams.cuh lays out its teams.
+    across: bool = False
 
     def launch(
         self, out: np.ndarray, *arguments: object, grid: int, block: int | tuple[int, int], shared: int = 0
     ) -> None:
         if grid:
-            kernel = _instance(self.file, self.name, out.dtype, self.more)
+            kernel = _instance(self.file, self.name, out.dtype, self.more, self.across)
             kernel(out, *arguments, grid=grid, block=block, shared=shared)
 
     def per_thread(self, threads: int, out: np.ndarray, *arguments: object) -> None:
@@ -80,9 +83,9 @@ class Template:
 
     def per_team(self, count: int, length: int, across: bool, out: np.ndarray, *arguments: object) -> None:
         """A `Team` each for `count` sums; see teams.cuh. The kernel takes a `Teams` last."""
-        teams, lanes = np.array([count, length, across], np.int64), blocks(length, _TERMS)
+        teams, lanes = np.array([count, length], np.int64), blocks(length, _TERMS)
         grid, threads = (blocks(count, WARP), lanes * WARP) if across else (count, lanes)
-        self.launch(out, *arguments, teams, grid=grid, block=block_for(threads))
+        replace(self, across=across).launch(out, *arguments, teams, grid=grid, block=block_for(threads))
 
     def per_tile(self, problems: int, rows: int, columns: int, out: np.ndarray, *arguments: object) -> None:
         tile = next((tile for tile in _TILES if min(rows, columns) <= tile), _TILES[-1])

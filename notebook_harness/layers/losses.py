@@ -113,7 +113,7 @@ class CrossEntropyLoss(_Loss, op="cross_entropy_loss"):
 
     @classmethod
     def sweep(cls, rng: np.random.Generator) -> Spec:
-        per_cell = [("batch", 5, 11), Input(("batch", 11), "int32", low=0, high=5)]
+        per_cell = [("batch", 9, 11), Input(("batch", 11), "int32", low=0, high=9)]
         variants = {
             "mean": Spec(cls(ignore_index=4), per_cell, dims=FEW),
             "sum": Spec(cls("sum"), [("batch", 7), Input(("batch",), "int64", low=0, high=7)], dims=FEW),

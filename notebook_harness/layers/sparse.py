@@ -130,7 +130,7 @@ class SparseDensePadded(SparseDense, op="sparse_dense_padded"):
     def sweep(cls, rng: np.random.Generator) -> Spec:
         fixed = {"batch": [1, 2], "entries": [64], "offsets": [4]}
         variants = {"BSR": Spec(cls(), [("batch", 12), *_matrix(4, (2, 3), WARP)], dims=fixed)}
-        sizes = {**FEW, "k": [1, 19, 257], "entries": [96, 160, 320], "offsets": [2, 6, 18]}
+        sizes = {"batch": [1, 2, 4, 9], "k": [1, 19, 257], "entries": [96, 160, 320], "offsets": [2, 6, 18]}
         return Spec(cls(), [("batch", "k"), *_matrix("k", (), WARP)], dims=sizes, variants=variants)
 
 

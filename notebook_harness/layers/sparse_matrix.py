@@ -25,7 +25,7 @@ def launch_by_column(
     """The stable order of entries by column, where each column starts in it, and, given `indptr`, their rows."""
     order, starts = launch_order(indices, True), empty(columns + 1, np.int32)
     owners, rows = (None, 0) if indptr is None else (empty(order.shape, np.int32), len(indptr) - 1)
-    Template("sparse.cu", "transpose_structure").per_thread(
+    Template("sparse.cu", "transpose_structure", "false" if indptr is None else "true").per_thread(
         max(columns + 1, len(order)), starts, owners, order, indices, indptr, rows, columns, len(order)
     )
     return order, starts, owners

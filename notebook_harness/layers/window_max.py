@@ -23,7 +23,7 @@ def _to_winners(grad: np.ndarray, candidates: np.ndarray) -> np.ndarray:
 
 def _maxima(window: Window, data: np.ndarray, weight: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     out, winners = (empty((*data.shape[:2], *window.out), dtype) for dtype in (data.dtype, np.int32))
-    Template("window_max.cu", "window_max_forward").per_element(
+    Template("window_max.cu", "window_max_forward", "false" if weight is None else "true").per_element(
         out, winners, data, weight, window.struct, data.shape[1], out.size
     )
     return out, winners
