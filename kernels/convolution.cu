@@ -18,33 +18,34 @@ __device__ Wide<T> patch(const T* data, const Window& w, const Channels& c, int 
   return cell < 0 ? 0 : widen(data[c.data_plane(row / w.outputs(), group, column / w.taps()) * w.cells() + cell]);
 }
 
+// Positions are the product's columns, so that a warp reads and writes along an image's rows.
 template <typename T>
 __global__ void conv2d_forward(T* out, const T* data, const T* weight, Window w, Channels c, Index batch) {
-  Index rows = batch * w.outputs(), depth = c.in * w.taps();
-  int group = tiled_problem(rows, c.out);
+  Index positions = batch * w.outputs(), depth = c.in * w.taps();
+  int group = tiled_problem(c.out, positions);
   tiled_product<Wide<T>>(
-      rows, c.out, depth, [&](Index row, int k) { return patch(data, w, c, group, row, k); },
-      [&](int k, int channel) { return widen(weight[(group * c.out + channel) * depth + k]); },
-      [&](Index row, int channel, Wide<T> sum) {
-        out[c.out_plane(row / w.outputs(), group, channel) * w.outputs() + row % w.outputs()] = T(sum);
+      c.out, positions, depth, [&](int channel, int k) { return widen(weight[(group * c.out + channel) * depth + k]); },
+      [&](int k, Index position) { return patch(data, w, c, group, position, k); },
+      [&](int channel, Index position, Wide<T> sum) {
+        out[c.out_plane(position / w.outputs(), group, channel) * w.outputs() + position % w.outputs()] = T(sum);
       });
 }
 
 template <typename T>
 __global__ void conv2d_backward_data(T* d_data, const T* grad, const T* weight, Window w, Channels c, Index batch) {
-  Index rows = batch * w.cells();
-  int group = tiled_problem(rows, c.in);
+  Index cells = batch * w.cells();
+  int group = tiled_problem(c.in, cells);
   tiled_product<Wide<T>>(
-      rows, c.in, c.out * w.taps(),
-      [&](Index row, int k) -> Wide<T> {
-        int output = w.reader(row % w.cells(), k % w.taps());
-        return output < 0 ? 0 : widen(grad[c.out_plane(row / w.cells(), group, k / w.taps()) * w.outputs() + output]);
-      },
-      [&](int k, int channel) {
+      c.in, cells, c.out * w.taps(),
+      [&](int channel, int k) {
         return widen(weight[(Index(group * c.out + k / w.taps()) * c.in + channel) * w.taps() + k % w.taps()]);
       },
-      [&](Index row, int channel, Wide<T> sum) {
-        d_data[c.data_plane(row / w.cells(), group, channel) * w.cells() + row % w.cells()] = T(sum);
+      [&](int k, Index cell) -> Wide<T> {
+        int output = w.reader(cell % w.cells(), k % w.taps());
+        return output < 0 ? 0 : widen(grad[c.out_plane(cell / w.cells(), group, k / w.taps()) * w.outputs() + output]);
+      },
+      [&](int channel, Index cell, Wide<T> sum) {
+        d_data[c.data_plane(cell / w.cells(), group, channel) * w.cells() + cell % w.cells()] = T(sum);
       });
 }
 
@@ -52,7 +53,7 @@ template <typename T>
 __global__ void conv2d_backward_weight(T* d_weight, const T* grad, const T* data, Window w, Channels c, Index batch) {
   Index columns = c.in * w.taps();
   int group = tiled_problem(c.out, columns);
-  tiled_product<Wide<T>>(
+  tiled_product<Wide<T>, true>(
       c.out, columns, batch * w.outputs(),
       [&](int channel, Index k) {
         return widen(grad[c.out_plane(k / w.outputs(), group, channel) * w.outputs() + k % w.outputs()]);

@@ -4,7 +4,7 @@
 
 template <typename T> __global__ void gramian_forward(T* out, const T* x, Index channels, Index cells) {
   Index first = tiled_problem(channels, channels) * channels;
-  tiled_product<Wide<T>>(
+  tiled_product<Wide<T>, true>(
       channels, channels, cells, [&](Index i, Index k) { return widen(x[(first + i) * cells + k]); },
       [&](Index k, Index j) { return widen(x[(first + j) * cells + k]); },
       [&](Index i, Index j, Wide<T> sum) { out[(first + i) * channels + j] = T(sum / cells); });

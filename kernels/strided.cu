@@ -34,9 +34,6 @@ struct First {
 struct Plus {
   template <typename T> __device__ static Wide<T> of(const T* a, const T* b) { return widen(*a) + widen(*b); }
 };
-struct Minus {
-  template <typename T> __device__ static Wide<T> of(const T* a, const T* b) { return widen(*a) - widen(*b); }
-};
 struct Times {
   template <typename T> __device__ static Wide<T> of(const T* a, const T* b) { return widen(*a) * widen(*b); }
 };
@@ -47,7 +44,10 @@ struct Equal {
   template <typename T> __device__ static Wide<T> of(const T* a, const T* b) { return widen(*a) == widen(*b); }
 };
 struct SquaredDifference {
-  template <typename T> __device__ static Wide<T> of(const T* a, const T* b) { return Minus::of(a, b) * Minus::of(a, b); }
+  template <typename T> __device__ static Wide<T> of(const T* a, const T* b) {
+    Wide<T> difference = widen(*a) - widen(*b);
+    return difference * difference;
+  }
 };
 
 template <typename T> __global__ void copy(T* to, const T* from, Walk walk, Index count) {
@@ -55,6 +55,23 @@ template <typename T> __global__ void copy(T* to, const T* from, Walk walk, Inde
   if (i >= count) return;
   Offsets at = walk(i);
   to[at.a] = from[at.b];
+}
+
+// A copy of matrices whose rows are consecutive in `to`, and whose columns are in `from`. A block, WARP wide,
+// turns one tile round in shared memory. `matrices` walks the other axes.
+template <typename T>
+__global__ void copy_transposed(T* to, const T* from, Walk matrices, Index rows, Index columns, Index row_stride, Index column_stride) {
+  __shared__ Wide<T> tile[WARP][WARP + 1];
+  Index wide = (columns + WARP - 1) / WARP, tall = (rows + WARP - 1) / WARP;
+  Index left = blockIdx.x % wide * WARP, top = blockIdx.x / wide % tall * WARP;
+  Offsets start = matrices(blockIdx.x / (wide * tall));
+  for (int j = threadIdx.y; j < WARP; j += blockDim.y)
+    if (top + threadIdx.x < rows && left + j < columns)
+      tile[threadIdx.x][j] = widen(from[start.b + (left + j) * column_stride + top + threadIdx.x]);
+  __syncthreads();
+  for (int i = threadIdx.y; i < WARP; i += blockDim.y)
+    if (top + i < rows && left + threadIdx.x < columns)
+      to[start.a + (top + i) * row_stride + left + threadIdx.x] = T(tile[i][threadIdx.x]);
 }
 
 template <typename T, typename Operation>

@@ -14,8 +14,9 @@ __device__ inline Index tiled_problem(Index rows, Index columns) {
 }
 
 // store(row, column, sum over k of left(row, k) * right(k, column)). The sum runs in order of k,
-// whatever the tile's size.
-template <typename V, typename Left, typename Right, typename Store>
+// whatever the tile's size. A warp reads `left` along k, and `right` along its columns, or with
+// RIGHT_ALONG_K along k too: choose the way that each lies in memory.
+template <typename V, bool RIGHT_ALONG_K = false, typename Left, typename Right, typename Store>
 __device__ void tiled_product(Index rows, Index columns, Index depth, Left left, Right right, Store store) {
   __shared__ V left_tile[MAX_TILE][MAX_TILE + 1];
   __shared__ V right_tile[MAX_TILE][MAX_TILE + 1];
@@ -27,10 +28,11 @@ __device__ void tiled_product(Index rows, Index columns, Index depth, Left left,
   for (Index start = 0; start < depth; start += tile) {
     int width = depth - start < tile ? depth - start : tile;
     if (row < rows && x < width) left_tile[y][x] = left(row, start + x);
-    if (column < columns && y < width) right_tile[y][x] = right(start + y, column);
+    int k = RIGHT_ALONG_K ? x : y, j = RIGHT_ALONG_K ? y : x;
+    if (column - x + j < columns && k < width) right_tile[k][j] = right(start + k, column - x + j);
     __syncthreads();
     if (inside)
-      for (int k = 0; k < width; ++k) sum += left_tile[y][k] * right_tile[k][x];
+      for (int i = 0; i < width; ++i) sum += left_tile[y][i] * right_tile[i][x];
     __syncthreads();
   }
   if (inside) store(row, column, sum);

@@ -62,8 +62,8 @@ class Conv2d(BuiltIn, op="conv2d"):
         out = empty((len(data), len(weight), *self._window(data, weight).out), data.dtype)
         Template("convolution.cu", "conv2d_forward").per_tile(
             self.groups,
-            out.size // len(weight),
             len(weight) // self.groups,
+            out.size // len(weight),
             out,
             data,
             weight,
@@ -78,7 +78,7 @@ class Conv2d(BuiltIn, op="conv2d"):
             self._geometry(data, weight),
         )
         Template("convolution.cu", "conv2d_backward_data").per_tile(
-            self.groups, data.size // data.shape[1], weight.shape[1], d_data, grad, weight, *geometry
+            self.groups, weight.shape[1], data.size // data.shape[1], d_data, grad, weight, *geometry
         )
         Template("convolution.cu", "conv2d_backward_weight").per_tile(
             self.groups, len(weight) // self.groups, weight[0].size, d_weight, grad, data, *geometry

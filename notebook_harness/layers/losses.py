@@ -8,6 +8,7 @@ from notebook_harness.core.inputs import Input
 from notebook_harness.core.spec import Spec
 from notebook_harness.cuda.poison import empty
 from notebook_harness.layers.base import FEW, BuiltIn, require, require_numbers, require_setting, require_within
+from notebook_harness.layers.launching import Template
 from notebook_harness.layers.softmax import launch_on_lines, log_softmax
 from notebook_harness.layers.strided import combined, reduced
 
@@ -51,8 +52,12 @@ class MSELoss(_Loss, op="mse_loss"):
         return reduced(axes, prediction, target, "SquaredDifference", factor=self.factor(target.size)).reshape(())
 
     def launch_backward(self, grad: np.ndarray, prediction: np.ndarray, target: np.ndarray) -> tuple:
-        difference, factor = combined("Minus", prediction, target), 2 * self.factor(target.size)
-        return combined("Times", difference, grad, factor), combined("Times", difference, grad, -factor)
+        d_prediction, d_target = (empty(target.shape, target.dtype) for _ in range(2))
+        upstream = (grad, self.reduction == "none", self.factor(target.size))
+        Template("losses.cu", "mse_backward").per_element(
+            d_prediction, d_target, *upstream, prediction, target, target.size
+        )
+        return d_prediction, d_target
 
     @classmethod
     def sweep(cls, rng: np.random.Generator) -> Spec:

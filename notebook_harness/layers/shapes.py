@@ -86,7 +86,7 @@ class Transpose(BuiltIn, op="transpose"):
     def sweep(cls, rng: np.random.Generator) -> Spec:
         variants = {
             "heads": Spec(cls((0, 2, 1, 3)), [("batch", 5, 3, 6)], dims=FEW),
-            "cycle": Spec(cls((2, 0, 3, 1)), [("batch", 5, 3, 6)], dims=FEW),
+            "cycle": Spec(cls((3, 0, 2, 1)), [("batch", 35, 2, 33)], dims={"batch": [1, 2]}),
         }
         return Spec(cls(), [("batch", "h", "w")], dims=_PLANES, variants=variants)
 

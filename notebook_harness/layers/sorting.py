@@ -11,7 +11,7 @@ from notebook_harness.core.spec import Spec
 from notebook_harness.cuda.poison import empty
 from notebook_harness.layers.base import FEW, BuiltIn, axis_of, require, require_numbers, require_setting
 from notebook_harness.layers.launching import Template, block_for, blocks
-from notebook_harness.layers.strided import copied
+from notebook_harness.layers.strided import contiguous
 from notebook_harness.numerics.floats import is_float
 
 #: As in sort.cu.
@@ -71,8 +71,7 @@ class _Sorting(BuiltIn):
         return array.swapaxes(self.axis, -1)
 
     def launch_swapped(self, array: np.ndarray) -> np.ndarray:
-        view = self.swapped(array)
-        return view if view.flags.c_contiguous else copied(view)
+        return contiguous(self.swapped(array))
 
 
 @dataclass
@@ -162,7 +161,7 @@ class TopK(_Sorting, op="topk"):
     def sweep(cls, rng: np.random.Generator) -> Spec:
         variants = {
             "smallest": Spec(cls(2, 1, is_ascend=True, dtype="int64"), [("batch", 7, 3)], dims=FEW),
-            "all-values": Spec(cls(0, ret_type="values"), [("batch", 2)], dims=FEW),
+            "all-values": Spec(cls(0, ret_type="values"), [("batch", 9)], dims=FEW),
             "one-index": Spec(cls(ret_type="indices"), [("batch", 9)], dims=FEW),
         }
         sizes = {"batch": [1, 2, 3, 4, 33], "n": [3, 19, 33, 257, 600]}

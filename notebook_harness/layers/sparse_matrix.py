@@ -9,7 +9,7 @@ from notebook_harness.cuda.poison import empty
 from notebook_harness.errors import UsageError
 from notebook_harness.layers.launching import WARP, Template
 from notebook_harness.layers.sorting import launch_gather, launch_order
-from notebook_harness.layers.strided import copied
+from notebook_harness.layers.strided import contiguous
 
 #: A row gets more lanes only once each has about this many entries.
 _ENTRIES_PER_LANE = 2
@@ -96,5 +96,4 @@ class SparseMatrix:
     def launch_transposed(self, columns: int) -> "SparseMatrix":
         order, starts, owners = launch_by_column(self.indices, columns // self.blocks.shape[2], self.indptr)
         assert owners is not None
-        blocks = launch_gather(self.blocks, order).mT
-        return SparseMatrix(blocks if blocks.flags.c_contiguous else copied(blocks), owners, starts)
+        return SparseMatrix(contiguous(launch_gather(self.blocks, order).mT), owners, starts)

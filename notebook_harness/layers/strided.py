@@ -8,12 +8,14 @@ import numpy as np
 
 from notebook_harness.cuda.poison import empty
 from notebook_harness.errors import UsageError
-from notebook_harness.layers.launching import Template, accumulator, blocks
+from notebook_harness.layers.launching import BLOCK, WARP, Template, accumulator, blocks
 
 #: As in strided.cu.
 _MAX_RANK = 8
 #: A longer sum is shared among several teams. Down columns a team is smaller, and so is its piece.
 _PIECE_ALONG, _PIECE_ACROSS = 4096, 256
+#: A transpose with a shorter side would leave most of a tile idle.
+_WORTH_A_TILE = 8
 
 
 def _struct(axes: list[tuple[int, int, int]]) -> bytes:
@@ -54,8 +56,26 @@ def copy_into(to: np.ndarray, view: np.ndarray) -> None:
 
 def copied(view: np.ndarray) -> np.ndarray:
     out = empty(view.shape, view.dtype)
-    copy_into(out, view)
+    consecutive = [i for i, size in enumerate(view.shape) if size >= _WORTH_A_TILE and view.strides[i] == view.itemsize]
+    if consecutive and consecutive[-1] < view.ndim - 1 and view.shape[-1] >= _WORTH_A_TILE:
+        _copy_transposed(out, view, consecutive[-1])
+    else:
+        copy_into(out, view)
     return out
+
+
+def contiguous(view: np.ndarray) -> np.ndarray:
+    return view if view.flags.c_contiguous else copied(view)
+
+
+def _copy_transposed(out: np.ndarray, view: np.ndarray, axis: int) -> None:
+    rows, columns = view.shape[axis], view.shape[-1]
+    matrices = _walk(out, view, [i for i in range(view.ndim - 1) if i != axis])
+    strides = out.strides[axis] // out.itemsize, view.strides[-1] // view.itemsize
+    tiles = view.size // (rows * columns) * blocks(rows, WARP) * blocks(columns, WARP)
+    Template("strided.cu", "copy_transposed").launch(
+        out, view, matrices, rows, columns, *strides, grid=tiles, block=(WARP, BLOCK // WARP)
+    )
 
 
 def combined(operation: str, a: np.ndarray, b: np.ndarray | None = None, factor: float = 1) -> np.ndarray:

@@ -9,6 +9,7 @@ from notebook_harness.core.spec import Spec
 from notebook_harness.cuda.poison import empty
 from notebook_harness.layers.base import FEW, BuiltIn, random_weight, require
 from notebook_harness.layers.launching import Template
+from notebook_harness.layers.strided import contiguous
 from notebook_harness.layers.window import IMAGE_SIZES, Pair, Pooling, Window, check_steps
 
 #: For each data layout: its kernel layout, and the axes that bring data and weight to NCHW and IHW.
@@ -105,7 +106,7 @@ class Dilation2d(BuiltIn, op="dilation2d"):
     def _planar(self, array: np.ndarray, undo: bool = False) -> np.ndarray:
         _, data_axes, weight_axes = _LAYOUTS[self.data_layout]
         axes = data_axes if array.ndim == 4 else weight_axes
-        return np.ascontiguousarray(array.transpose(np.argsort(axes) if undo else axes))
+        return array.transpose(np.argsort(axes) if undo else axes)
 
     def _problem(self, data: np.ndarray, weight: np.ndarray) -> tuple[Window, np.ndarray, np.ndarray]:
         data, weight = self._planar(data), self._planar(weight)
@@ -121,26 +122,18 @@ class Dilation2d(BuiltIn, op="dilation2d"):
         return self._planar(window.scatter(by_tap), undo=True), self._planar(d_weight, undo=True)
 
     def launch(self, data: np.ndarray, weight: np.ndarray) -> np.ndarray:
-        return self._planar(_maxima(*self._problem(data, weight))[0], undo=True)
+        window, *operands = self._problem(data, weight)
+        return contiguous(self._planar(_maxima(window, *map(contiguous, operands))[0], undo=True))
 
     def launch_backward(self, grad: np.ndarray, data: np.ndarray, weight: np.ndarray) -> tuple:
         window, data, weight = self._problem(data, weight)
-        grad, winners, d_weight = (
-            self._planar(grad),
-            _maxima(window, data, weight)[1],
-            empty(weight.shape, weight.dtype),
-        )
+        grad, data, weight = map(contiguous, (self._planar(grad), data, weight))
+        winners, d_weight = _maxima(window, data, weight)[1], empty(weight.shape, weight.dtype)
+        arguments = (d_weight, grad, winners, window.struct, len(weight), len(data))
         Template("window_max.cu", "dilation2d_backward_weight").per_reduction(
-            weight.size,
-            len(data) * math.prod(window.out),
-            d_weight,
-            grad,
-            winners,
-            window.struct,
-            len(weight),
-            len(data),
+            weight.size, len(data) * math.prod(window.out), *arguments
         )
-        return self._planar(_data_gradient(window, grad, winners), undo=True), self._planar(d_weight, undo=True)
+        return tuple(contiguous(self._planar(d, undo=True)) for d in (_data_gradient(window, grad, winners), d_weight))
 
     @classmethod
     def sweep(cls, rng: np.random.Generator) -> Spec:
