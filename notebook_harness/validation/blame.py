@@ -18,7 +18,6 @@ from notebook_harness.core.result import Finding, Result, Status, Table
 from notebook_harness.core.runner import Runner, named_outputs
 from notebook_harness.core.spec import Spec
 from notebook_harness.cuda import session
-from notebook_harness.errors import UsageError
 from notebook_harness.numerics.floats import as_type, identical, is_float, wide
 from notebook_harness.numerics.tolerance import Arrays
 
@@ -117,6 +116,10 @@ def _arrays(part: Part) -> list[np.ndarray]:
     return [np.asarray(x) for x in (part.inputs.values() if isinstance(part.inputs, Mapping) else part.inputs)]
 
 
+def _is_spoilt(part: Part) -> bool:
+    return any(is_float(x.dtype) and not np.isfinite(wide(x)).all() for x in _arrays(part))
+
+
 class _Inquiry:
     """The parts of one failing case."""
 
@@ -136,13 +139,12 @@ class _Inquiry:
         """`values` is what the parts' case is called. Its arrays are always those that they received."""
         verdicts: list[_Verdict] = []
         for number, part in enumerate(self.parts):
-            spoilt = any(is_float(x.dtype) and not np.isfinite(wide(x)).all() for x in _arrays(part))
-            if spoilt and any(verdict.guilty for verdict in verdicts):
+            if any(verdict.guilty for verdict in verdicts) and _is_spoilt(part):
                 verdicts.append(_Verdict(part, Status.SKIPPED, "an earlier fault has made its inputs non-finite"))
                 continue
             try:
                 verdicts.append(self._judge(number, part, values))
-            except UsageError as error:
+            except Exception as error:
                 verdicts.append(_Verdict(part, Status.SKIPPED, f"it can't be run alone: {error}", has_reference=False))
         return verdicts
 

@@ -215,3 +215,36 @@ def test_a_kernel_fault_is_blamed_on_its_node():
 
     graph = nh.Graph.chain(gelu=nh.layers.GELU(), copy=copy, softmax=nh.layers.Softmax())
     assert blamed(graph, [(2, 5)], checks="gpu") == {"gpu": "copy"}
+
+
+class Forgetful(Tanh):
+    def save(self):
+        return Tanh().save()
+
+
+def doubled_in_place(x):
+    x *= 2
+    return x
+
+
+@pytest.mark.parametrize(
+    ("first", "check"),
+    [
+        (Forgetful(gain=2.0), "serialization"),
+        (doubled_in_place, "purity"),
+        (lambda x: x.ravel("K").reshape(x.shape) + 0, "layout"),
+    ],
+)
+def test_the_other_checks_blame_too(first, check):
+    graph = nh.Graph.chain(first=first, linear=linear(), squash=Tanh())
+    assert blamed(graph, [(4, 5)], checks=check) == {check: "first"}
+
+
+def test_nodes_after_one_that_gives_nan_are_not_blamed():
+    def strict(x):
+        assert np.isfinite(x).all()
+        return x
+
+    graph = nh.Graph.chain(squash=Tanh(gain=np.nan), strict=strict)
+    result = nh.validate(graph, [(4, 5)], checks="reference")["reference"]
+    assert (result.status, result.part) == ("crashed", "squash")
