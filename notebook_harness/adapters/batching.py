@@ -37,29 +37,38 @@ def one_more(size: int) -> np.ndarray:
     return np.arange(size + 1) % size
 
 
-def find_axes(shape: tuple[int, ...], larger: np.ndarray, size: int) -> Axes | None:
+def find_axes(array: np.ndarray, larger: np.ndarray, size: int) -> Axes | None:
     """`larger` is the same array under `one_more`. None if the samples can't be told apart."""
-    if len(shape) != larger.ndim:
+    if array.ndim != larger.ndim:
         return None
     found = []
-    for axis, (length, longer) in enumerate(zip(shape, larger.shape, strict=True)):
+    for axis, (length, longer) in enumerate(zip(array.shape, larger.shape, strict=True)):
         if length == longer:
             continue
         if length * (size + 1) != longer * size:
             return None
         folds = [BatchAxis(axis, outer) for outer in range(1, length // size + 1) if length // size % outer == 0]
         if len(folds) > 1:
-            gaps = {fold: _gap_between_twins(fold, larger, size) for fold in folds}
-            folds = sorted((fold for fold in folds if gaps[fold] <= _ALIKE), key=gaps.__getitem__)
+            folds = _likeliest_first(folds, array, larger, size)
         if not folds:
             return None
         found.append(folds[0])
     return tuple(found)
 
 
-def _gap_between_twins(fold: BatchAxis, larger: np.ndarray, size: int) -> float:
-    first, last = (finite(fold.take(larger, size + 1, np.array([row]))) for row in (0, size))
-    return float(np.abs(first - last).max(initial=0) / (np.abs(first).max(initial=0) or 1))
+def _likeliest_first(folds: list[BatchAxis], array: np.ndarray, larger: np.ndarray, size: int) -> list[BatchAxis]:
+    """Under the right fold the first and last samples are twins, and the samples are those of the smaller batch."""
+    scores = {}
+    for fold in folds:
+        twins = _gap(*(fold.take(larger, size + 1, np.array([row])) for row in (0, size)))
+        if twins <= _ALIKE:
+            shared = fold.take(larger, size + 1, np.arange(size))[tuple(map(slice, array.shape))]
+            scores[fold] = twins + _gap(shared, array), fold not in (folds[0], folds[-1])
+    return sorted(scores, key=scores.__getitem__)
+
+
+def _gap(a: np.ndarray, b: np.ndarray) -> float:
+    return float(np.abs(finite(a) - finite(b)).max(initial=0) / (np.abs(finite(a)).max(initial=0) or 1))
 
 
 def take(array: np.ndarray, axes: Axes, size: int, rows: np.ndarray) -> np.ndarray:

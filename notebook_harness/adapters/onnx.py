@@ -127,6 +127,16 @@ class EvaluatedNode(_Stateless):
         self._types = {name: getattr(value, "dtype", None) for name, value in examples.items()}
         node, opsets = model.graph.node[0], {opset.domain: opset.version for opset in model.opset_import}
         self._flattens = node.op_type in _FLATTENING and not node.domain and opsets[""] < _FLATTENING_ENDS
+        attributes = {attribute.name: attribute.i for attribute in node.attribute}
+        self._known_wrong = (
+            node.op_type == "AveragePool" and attributes.get("ceil_mode") and attributes.get("count_include_pad")
+        )
+        if node.op_type == "BatchNormalization" and len(node.output) == 1 and not attributes.get("training_mode"):
+            # Before opset 14 the evaluator takes any node that has a momentum to be training.
+            kept = [attribute for attribute in node.attribute if attribute.name != "momentum"]
+            inferring = onnx.NodeProto(op_type=node.op_type, input=node.input, output=node.output, attribute=kept)
+            self._model = model_of(model, [inferring], examples, node.output)
+            next(opset for opset in self._model.opset_import if not opset.domain).version = max(opsets[""], 15)
         if self._flattens:
             self._axis = next((attribute.i for attribute in node.attribute), 1)
             last_axis = onnx.helper.make_node(node.op_type, node.input, node.output, axis=-1)
@@ -137,6 +147,8 @@ class EvaluatedNode(_Stateless):
         return ReferenceEvaluator(self._model)
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
+        if self._known_wrong:
+            raise NotImplementedError("with ceil_mode, it counts what lies past the padding into the average")
         if self._flattens:
             flat = inputs[0].reshape(*inputs[0].shape[: self._axis], -1)
             return [self._run([flat])[0].reshape(inputs[0].shape)]

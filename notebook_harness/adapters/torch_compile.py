@@ -14,6 +14,7 @@ from notebook_harness.adapters import compile_timing
 from notebook_harness.adapters.compile_timing import Race, Setting
 from notebook_harness.adapters.tensors import tensors_in, to_tensor
 from notebook_harness.adapters.torch import TorchFunction, TorchModule
+from notebook_harness.adapters.torch_parts import steady_copy
 from notebook_harness.checks.evidence import Evidence, describe_exception
 from notebook_harness.checks.sample import Sample
 from notebook_harness.checks.trial import Trial
@@ -62,9 +63,12 @@ class _Duel:
     breaks: list[tuple[str, str]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        if isinstance(self.eager, TorchModule):
+            self.eager = copy.copy(self.eager)
+            TorchModule.__init__(self.eager, steady_copy(self.eager._module), self.eager.device)
         self.state = {name: array.copy() for name, array in self.eager.named_state().items()}
         self.wide = self.eager.astype(np.float64)
-        self.compiled = copy.copy(self.eager.with_arrays({}))
+        self.compiled = self.eager.with_arrays({})
         self.eager = self.eager.with_arrays({})
 
     def _split(self, inputs: list[Any]) -> tuple[list[Any], dict[str, Any]]:

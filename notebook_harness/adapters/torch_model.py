@@ -11,7 +11,7 @@ import torch
 from notebook_harness.adapters.batching import Batching, find_axes, one_more
 from notebook_harness.adapters.tensors import to_array, to_tensor
 from notebook_harness.adapters.torch_modules import duplicate
-from notebook_harness.adapters.torch_parts import Arguments, Call, ModuleCall, RecordingError, record
+from notebook_harness.adapters.torch_parts import Arguments, Call, ModuleCall, RecordingError, record, steady_copy
 from notebook_harness.checks.evidence import describe_exception
 from notebook_harness.core import sweep, values
 from notebook_harness.core.inputs import Input, as_array
@@ -91,6 +91,7 @@ class RecordedModel:
     """Raises RecordingError if the model doesn't run."""
 
     def __init__(self, model: torch.nn.Module, arguments: Arguments, seed: int, batch_axis: Any, batched: bool) -> None:
+        model = steady_copy(model)
         self.model, self.arguments, self.seed = model, arguments, seed
         record(model, arguments.passed_to, seed)  # a first pass warms caches, and would spoil the times
         self.root = record(model, arguments.passed_to, seed)
@@ -103,7 +104,7 @@ class RecordedModel:
 
     def never_called(self) -> list[str]:
         """The modules with weights that no recorded layer but the model itself holds."""
-        called = {call.path for call in self.calls}
+        called = {call.path for call in self.root.family()}
         leaves = tuple(f"{call.path}." for call in self.calls if not call.children)
         return [
             path
@@ -145,7 +146,7 @@ class RecordedModel:
         steady = duplicate(self.model, {})
         for module in steady.modules():
             module.training = module.training and not isinstance(module, torch.nn.modules.dropout._DropoutNd)
-        root = record(steady, self.arguments.holding(tensors).passed_to, self.seed, keep_outputs=True)
+        root = record(steady, self.arguments.holding(tensors).passed_to, self.seed)
         return {call.name: call for call in root.family()}
 
     def batching(self, call: Call) -> Batching | None:
@@ -157,7 +158,7 @@ class RecordedModel:
         if any(len(mine) != len(larger) for mine, larger in sides):
             return None
         inputs, outputs = (
-            tuple(find_axes(tuple(a.shape), to_array(b), self.batch_size) for a, b in zip(*side, strict=True))
+            tuple(find_axes(to_array(a), to_array(b), self.batch_size) for a, b in zip(*side, strict=True))
             for side in sides
         )
         shared = [(a, b) for a, b, axes in zip(*sides[0], inputs, strict=True) if axes == ()]
@@ -180,6 +181,13 @@ class RecordedModel:
         for norm in _training_norms(module) if running_statistics else ():
             norm.eval()
         return ModuleCall(module, call.arguments)
+
+    def padding_rows(self, call: Call) -> dict[str, int]:
+        """By weight: the row of an embedding that gets no gradient by design."""
+        module = self.module(call)
+        tables = [inner for inner in module.modules() if isinstance(inner, torch.nn.Embedding)]
+        rows = {id(table.weight): table.padding_idx for table in tables if table.padding_idx is not None}
+        return {name: rows[id(weight)] for name, weight in module.named_parameters() if id(weight) in rows}
 
     def mixes_by_design(self, call: Call) -> bool:
         """A batch norm in a model that is in training mode. In one that isn't, it was forgotten."""

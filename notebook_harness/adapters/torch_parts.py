@@ -16,6 +16,7 @@ import torch
 from notebook_harness.adapters.tensors import tensors_in
 from notebook_harness.adapters.torch import TorchModule
 from notebook_harness.adapters.torch_modules import duplicate
+from notebook_harness.core import randomness
 from notebook_harness.core.inputs import as_array
 from notebook_harness.core.layer import Part
 
@@ -121,8 +122,8 @@ class RecordingError(Exception):
 
 
 class _Recorder:
-    def __init__(self, model: torch.nn.Module, keep_outputs: bool, deepest: float) -> None:
-        self.modules, self.keep_outputs, self.deepest = list(model.modules()), keep_outputs, deepest
+    def __init__(self, model: torch.nn.Module, deepest: float) -> None:
+        self.modules, self.deepest = list(model.modules()), deepest
         self.calls: list[Call] = []
         self.open: list[tuple[Call, list[torch.Tensor], float]] = []
         self._counts: Counter[str] = Counter()
@@ -158,27 +159,35 @@ class _Recorder:
             self.open.pop()
         call, _, began = self.open.pop()
         call.seconds, call.finished = start - self._overhead - began, True
-        dense = [y.to_padded_tensor(0.0) if y.is_nested else y.to_dense() for y in tensors_in(outputs)]
-        call.outputs = [self._snapshot(y) if self.keep_outputs else y.to("meta") for y in dense]
+        if len(self.open) <= self.deepest:
+            dense = [y.to_padded_tensor(0.0) if y.is_nested else y.to_dense() for y in tensors_in(outputs)]
+            call.outputs = [self._snapshot(y) for y in dense]
         self._overhead += time.perf_counter() - start
 
 
-def record(
-    model: torch.nn.Module,
-    run: Callable[[torch.nn.Module], object],
-    seed: int = 0,
-    keep_outputs: bool = False,
-    deepest: float = np.inf,
-) -> Call:
-    """The tree of calls that `run` makes on a copy of the model. Unless they are kept, outputs have shapes only."""
+def steady_copy(model: torch.nn.Module) -> torch.nn.Module:
+    """A copy without two shortcuts of stock modules, under which outputs and gradients disagree by design."""
     twin = duplicate(model, {})
-    recorder = _Recorder(twin, keep_outputs, deepest)
+    for module in twin.modules():
+        if isinstance(module, torch.nn.TransformerEncoder):
+            module.use_nested_tensor = False  # which zeroes padded outputs, but only when gradients are off
+        if isinstance(module, torch.nn.utils.parametrizations._SpectralNorm):
+            module.eval()  # its power iteration is hidden from autograd
+    return twin
+
+
+def record(
+    model: torch.nn.Module, run: Callable[[torch.nn.Module], object], seed: int = 0, deepest: float = np.inf
+) -> Call:
+    """The tree of calls that `run` makes on a copy of the model."""
+    twin = duplicate(model, {})
+    recorder = _Recorder(twin, deepest)
     for path, module in twin.named_modules():
         if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
             module.register_forward_pre_hook(functools.partial(recorder.enter, path), prepend=True, with_kwargs=True)
             module.register_forward_hook(functools.partial(recorder.leave, path))
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.default_generator.manual_seed(seed)
+    with randomness.preserved(), torch.no_grad():
+        randomness.seed_globals(seed)
         try:
             run(twin)
         except Exception as error:

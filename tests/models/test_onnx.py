@@ -67,6 +67,15 @@ def test_an_old_softmax_keeps_its_old_meaning(tmp_path):
     assert nh.validate_model(write(tmp_path, node("Softmax", "h", "slot", axis=1), opset=11)).ok
 
 
+def test_the_evaluators_own_faults_raise_no_alarm(tmp_path):
+    ones = node("Constant", "", "ones", value=onnx.numpy_helper.from_array(np.ones(4, np.float32)))
+    norm = node("BatchNormalization", "h ones ones ones ones", "slot", momentum=0.9)
+    pool = node("AveragePool", "h", "pool", kernel_shape=[4], strides=[4], ceil_mode=1, count_include_pad=1)
+    report = nh.validate_model(write(tmp_path, ones, norm, pool, opset=11), EXAMPLE)
+    assert report.ok, report
+    assert [by_node(report, "reference")[name].status for name in ("slot", "pool")] == ["passed", "skipped"]
+
+
 @pytest.mark.parametrize("inputs", [None, EXAMPLE])
 @pytest.mark.parametrize(
     ("slot", "culprit"),

@@ -136,6 +136,23 @@ def test_keywords_masks_and_folded_axes():
     assert any("never called: unused" in item for item in report.unverified)
 
 
+def test_stock_shortcuts_that_disagree_with_their_gradients_raise_no_alarm():
+    class Encoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed = nn.Embedding(5, 4, padding_idx=0)
+            self.encode = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 6, batch_first=True), 1).eval()
+            self.head = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))
+
+        def forward(self, ids):
+            return self.head(self.encode(self.embed(ids), src_key_padding_mask=ids == 0))
+
+    torch.manual_seed(0)
+    report = nh.validate_model(Encoder(), torch.tensor([[1, 2, 3], [4, 1, 0]]), sweep=False)
+    assert report.ok, report
+    assert statuses(report, "encode.layers.0.self_attn")[0]["differential"] == "passed"
+
+
 def test_time_before_batch_is_recognised():
     report = nh.validate_model(nn.LSTM(4, 3), [torch.randn(5, 2, 4)], checks="batch", sweep=False)
     assert report["batch"].status == "passed"

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from notebook_harness.core import randomness
 from notebook_harness.core.summary import Summary
 from notebook_harness.validation import environment
 from notebook_harness.validation.models.spec import allowances, check_allowances, need_extra
@@ -30,7 +31,7 @@ def compare(
     need_extra("torch", "torch")
     from notebook_harness.validation.models.torch_forms import TwoForms
 
-    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"), randomness.preserved():
         forms = TwoForms(model, other, inputs, seed, precision, tolerance)
         result, parts = forms.compared()
     summary = Summary(

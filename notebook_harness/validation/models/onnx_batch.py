@@ -50,7 +50,7 @@ class BatchTrace:
             cause = describe_exception(error)[0]
             raise MismatchError(f"it runs on a batch of {self.size}, but not of {self.size + 1}", cause) from None
         judged = [name for name in outputs if is_judged(self.real[name])]
-        self.axes |= {name: find_axes(self.real[name].shape, self.larger[name], self.size) for name in judged}
+        self.axes |= {name: find_axes(self.real[name], self.larger[name], self.size) for name in judged}
         if spot is None or any(self.axes[name] is None for name in judged):
             raise NotApplicableError("its samples can't be told apart")
         raw = {name: (self.larger[name], self.changed[name]) for name in judged}

@@ -154,13 +154,14 @@ class _Walk:
             return self._skipped(part, outputs, "ONNX Runtime can't run it", _cause(error))
         seconds, given = time.perf_counter() - start, [self.real[name] for name in outputs]
         judged = node.op_type != "Constant" and all(map(is_judged, (*inputs.values(), *given))) and not is_random(node)
-        spot, results = self._spot(layer, inputs), []
-        if "reference" in self.checks:
-            results.append(spot.conclude("reference", _reference if judged else _not_judged))
+        spot = self._spot(layer, inputs)
+        reference = spot.conclude("reference", _reference if judged else _not_judged)
+        results = [reference] * ("reference" in self.checks)
         if self.trace:
             follow = functools.partial(self.trace.follow, layer, names, outputs, spot if judged else None)
             results.append(spot.conclude("batch", lambda _: follow()))
-        if judged and isinstance(self.whole, Spot) and not any(r.check == "reference" and r.findings for r in results):
+        # Where the two sides disagree, the gap is no rounding, and must not widen the whole graph's tolerance.
+        if reference.status == Status.PASSED and isinstance(self.whole, Spot):
             self._carry_float64(layer, names, outputs)
         shapes = f"{_shapes(list(inputs.values()))} → {_shapes(given)}"
         return replace(part, shapes=shapes, seconds=seconds, results=tuple(results))
@@ -211,7 +212,7 @@ class _Walk:
             larger = spot.run({name: take(x, axes[name], size, one_more(size)) for name, x in spot.inputs.items()})
         except Exception as error:
             raise MismatchError(f"it runs on a batch of {size}, but not of {size + 1}", _cause(error)) from None
-        outputs = tuple(find_axes(y.shape, larger[name], size) for name, y in spot.outputs.items())
+        outputs = tuple(find_axes(y, larger[name], size) for name, y in spot.outputs.items())
         if None in outputs:
             spot.unverified.append("an output's samples can't be told apart")
         spot.batching = replace(self.batching, outputs=outputs)

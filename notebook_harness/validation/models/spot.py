@@ -13,6 +13,7 @@ import numpy as np
 
 from notebook_harness.adapters.batching import Batching
 from notebook_harness.checks.evidence import describe_exception
+from notebook_harness.core import randomness
 from notebook_harness.core.layer import Layer
 from notebook_harness.core.result import Comparison, Finding, Result, Status
 from notebook_harness.core.runner import ContractError, named_outputs, weight_name
@@ -127,6 +128,8 @@ class Spot:
     overwrites: frozenset[str] = frozenset()
     #: How many plain layers it is made of.
     leaves: int = 1
+    #: By weight, a row that gets no gradient by design.
+    padding_rows: Mapping[str, int] = field(default_factory=dict)
     #: Error that is known to be rounding, by output.
     rounding: Mapping[str, float] = field(default_factory=dict)
     comparisons: list[Comparison] = field(default_factory=list, init=False)
@@ -161,6 +164,7 @@ class Spot:
         is_wide = layer is vars(self).get("wide_layer")
         layer = layer.with_arrays(moved) if moved else layer
         layer.reset(widened(self._state) if is_wide else self._state, self.seed + seed)
+        randomness.seed_globals(self.seed + seed)
         return layer, [point[name].copy() for name in self.inputs]
 
     def run(self, point: Arrays, layer: Layer | None = None, seed: int = 0) -> dict[str, np.ndarray]:

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from notebook_harness.adapters.batching import Axes, Batching, blended, take
-from notebook_harness.core import storage
+from notebook_harness.core import randomness, storage
 from notebook_harness.core.runner import named_outputs
 from notebook_harness.numerics.floats import identical, is_float
 from notebook_harness.numerics.tolerance import Arrays
@@ -27,6 +27,7 @@ def serialization(spot: Spot) -> str:
     loaded = spot.source.rebuilt(storage.load(*storage.dump(spot.source.save())))
     # Not through `run`, which would put the original's state back in place of what was loaded.
     loaded.reset({}, spot.seed)
+    randomness.seed_globals(spot.seed)
     got = named_outputs(loaded.forward(*(x.copy() for x in spot.inputs.values())))
     headline = "after saving and loading, {subject} is {pattern}"
     spot.compare_outputs(got, spot.outputs, "the original gives", headline, sides=2)

@@ -106,6 +106,9 @@ class _Line:
         self.eps = max(floats.epsilon(point[name].dtype) for name in targets)
         rng = spot.rng(f"direction {number}")
         self.along = {name: (scale_of(point[name]) or 1.0) * noise(point[name].shape, rng) for name in targets}
+        for name, row in spot.padding_rows.items():
+            if weight_name(name) in self.along:
+                self.along[weight_name(name)][row] = 0
 
     def _moved(self, step: float, names: list[str]) -> Arrays:
         moved = {n: np.asarray(self.point[n] + step * self.along[n], self.point[n].dtype) for n in names}

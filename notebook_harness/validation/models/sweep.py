@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from notebook_harness.adapters.batching import BatchAxis, Batching
+from notebook_harness.checks import progress
 from notebook_harness.core import values
 from notebook_harness.core.case import Case
 from notebook_harness.core.inputs import BATCH, Input, Sizes
@@ -35,8 +36,11 @@ class Sweeps:
 
     def results(self, name: str, spot: Spot, fingerprint: Hashable, checks: Sequence[str]) -> dict[str, Result]:
         """Only a sweep that found nothing is shared, so no layer is blamed for another's fault."""
-        if sum(weight.size for weight in spot.weights.values()) > _MOST_WEIGHTS or not checks:
+        if not checks:
             return {}
+        if sum(weight.size for weight in spot.weights.values()) > _MOST_WEIGHTS:
+            why = "it is too large to sweep"
+            return {checks[0]: Result(checks[0], Status.SKIPPED, why, notes=(f"{name} is too large to sweep.",))}
         small = _shrunk(spot)
         key = (fingerprint, *((x.shape, x.dtype) for x in small.inputs.values()), *checks)
         if key in self._clean:
@@ -52,7 +56,9 @@ class Sweeps:
         spec, found = Spec(small.source, [_drawn(small, name) for name in small.inputs]), dict[str, Result]()
         size = small.batching.size if isinstance(small.batching, Batching) else 0
         for kind in _VALUES:
-            case = Case(dict.fromkeys(spec.size_names, size), spec.natural_dtype.name, kind, seed=small.seed)
+            case = Case(
+                dict.fromkeys(spec.size_names, size), (_dtypes(small) or spec.tested_dtypes)[0], kind, seed=small.seed
+            )
             drawn = small.with_inputs(dict(zip(small.inputs, values.draw_inputs(spec, case).values(), strict=True)))
             if not drawn.expected or not all(np.isfinite(y).all() for y in drawn.expected.values()):
                 continue  # outside the layer's domain
@@ -69,7 +75,9 @@ class Sweeps:
 def joined(real: Result | None, swept: Result | None) -> Result | None:
     """One result from those on real and on drawn inputs. A sweep that could compare nothing adds nothing."""
     if swept is None or swept.status not in (Status.PASSED, *_FAULTS):
-        return real or (swept and replace(swept, status=Status.SKIPPED, findings=(), comparisons=(), unverified=()))
+        if real:
+            return replace(real, notes=swept.notes) if swept and swept.status == Status.SKIPPED else real
+        return swept and Result(swept.check, Status.SKIPPED, swept.message)
     worst = tuple(sorted(swept.comparisons, key=lambda c: (not c.is_blind, c.ratio))[-1:])
     drawn = Result(swept.check, swept.status, f"on drawn inputs, {swept.message}", comparisons=worst)
     drawn = replace(drawn, findings=swept.findings[:1], seconds=swept.seconds + (real.seconds if real else 0))
@@ -90,14 +98,20 @@ def _full(small: Spot, checks: Sequence[str]) -> dict[str, Result]:
         inputs,
         dims={BATCH: _BATCHES} if batched else {},
         batched=batched,
+        dtypes=_dtypes(small),
         precision=small.precision,
         tolerance=small.tolerance,
         seed=small.seed,
         checks=checks,
         overwrites=[number for number, name in enumerate(small.inputs) if name in small.overwrites],
     )
-    results = run(spec, session.current().device).results
+    with progress.listening(progress.Listener()):  # a crash journal would take these results for the model's
+        results = run(spec, session.current().device).results
     return {r.check: replace(r, message="\n".join(_without_rerun(r.message))) for r in results}
+
+
+def _dtypes(spot: Spot) -> list[str] | None:
+    return [spot.inputs[name].dtype.name for name in spot.variable[:1]] or None
 
 
 def _without_rerun(message: str) -> list[str]:

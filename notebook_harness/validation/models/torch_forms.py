@@ -10,7 +10,7 @@ import torch
 
 from notebook_harness.adapters.tensors import to_array
 from notebook_harness.adapters.torch_model import as_arguments, checked_model, float_type, misfit, shapes_of
-from notebook_harness.adapters.torch_parts import Arguments, Call, ModuleCall, RecordingError, record
+from notebook_harness.adapters.torch_parts import Arguments, Call, ModuleCall, RecordingError, record, steady_copy
 from notebook_harness.checks.evidence import counted, describe_exception
 from notebook_harness.core.result import Plot, Result, Series, Status, Table
 from notebook_harness.core.summary import PartSummary
@@ -34,12 +34,12 @@ class _Pair:
 
 class TwoForms:
     def __init__(self, model: Any, other: Any, inputs: Any, seed: int, precision: str | None, tolerance: float) -> None:
-        self.model, self.other = checked_model(model), checked_model(other, "other model")
+        self.model, self.other = steady_copy(checked_model(model)), steady_copy(checked_model(other, "other model"))
         self.arguments, self.seed = as_arguments(model, inputs, seed), seed
         self.precision, self.tolerance = precision, tolerance
         self.unexercised: list[str] = []
         try:
-            self.root = record(model, self.arguments.passed_to, seed, keep_outputs=True)
+            self.root = record(self.model, self.arguments.passed_to, seed)
         except RecordingError as error:
             raise misfit(model, self.arguments, error) from error.__cause__
 
@@ -53,7 +53,7 @@ class TwoForms:
         device = next((p.device for p in self.other.parameters()), None)
         cast = [_cast(x, theirs if theirs and x.dtype == mine else x.dtype).to(device) for x in self.arguments.tensors]
         try:
-            other_root = record(self.other, self.arguments.holding(cast).passed_to, self.seed, keep_outputs=True)
+            other_root = record(self.other, self.arguments.holding(cast).passed_to, self.seed)
         except RecordingError as error:
             cause = "\n  ".join(describe_exception(error.__cause__ or error))
             message = f"the other model raised in {error.call.path or 'its own forward'}: {cause}"

@@ -7,7 +7,7 @@ import numpy as np
 from notebook_harness.adapters.batching import Batching
 from notebook_harness.adapters.torch_model import RecordedModel, as_arguments, checked_model, misfit, shapes_of
 from notebook_harness.adapters.torch_parts import Arguments, Call, ModuleCall, RecordingError
-from notebook_harness.checks import CHECKS
+from notebook_harness.checks import progress
 from notebook_harness.checks.evidence import counted, describe_exception
 from notebook_harness.core.inputs import Input
 from notebook_harness.core.result import Result, Status
@@ -22,6 +22,7 @@ from notebook_harness.validation.models.spot import MismatchError, NotApplicable
 from notebook_harness.validation.models.spot_gradients import differential
 from notebook_harness.validation.models.sweep import Sweeps, joined
 from notebook_harness.validation.validate import run
+from notebook_harness.validation.watching import showing_progress
 
 _EXAMINERS = {
     "reference": spot_checks.reference,
@@ -58,7 +59,7 @@ def validate_layers(spec: ModelSpec, target: str) -> Summary:
     tops = [call for call in recorded.calls if call.path == (spec.case or "")]
     chosen = {call for top in tops for call in top.family()}
     inspection = _Inspection(spec, recorded)
-    parts = [inspection.part(call) for call in recorded.calls if call in chosen] if inspection.checks else []
+    parts = inspection.parts([call for call in recorded.calls if call in chosen]) if inspection.checks else []
     parts = verdict.assign_blame(parts, spec)
     results = [verdict.conclude(check, parts, spec, target) for check in inspection.checks]
     if results:
@@ -94,7 +95,7 @@ def _compiled(spec: ModelSpec, recorded: RecordedModel, call: Call, target: str)
 class _Inspection:
     def __init__(self, spec: ModelSpec, recorded: RecordedModel) -> None:
         self.spec, self.recorded, self.sweeps = spec, recorded, Sweeps(_EXAMINERS)
-        self.checks = [check for check in spec.selected_checks if check != "compile" and check in CHECKS]
+        self.checks = [check for check in spec.selected_checks if check != "compile"]
         self.spoils_output = False
         self.no_batching = "" if recorded.batch_size else "the model has no batch axis"
         self.unresizable: IncompleteError | None = None
@@ -106,7 +107,17 @@ class _Inspection:
             self.no_batching = "the model doesn't run on a larger batch"
             self.unresizable = IncompleteError(f"with one more sample in its batch it raises {cause}\n  {_DECLARE}")
 
-    def part(self, call: Call) -> PartSummary:
+    def parts(self, calls: list[Call]) -> list[PartSummary]:
+        names, found = [call.name or "the whole model" for call in calls], []
+        outer = progress.current()  # a crash journal expects the names of checks, not of layers
+        with showing_progress():
+            line = progress.Listener() if outer else progress.tell()
+            for name, call in zip(names, calls, strict=True):
+                line.check_started(self.spec.title, name, names)
+                found.append(self._part(call))
+        return found
+
+    def _part(self, call: Call) -> PartSummary:
         kind = type(self.recorded.module(call)).__name__ + f", call {call.number}" * (call.number > 1)
         shapes = f"{shapes_of(call.arguments.tensors) if call.arguments else '?'} → {shapes_of(call.outputs) or 'none'}"
         return PartSummary(call.path, kind, shapes, call.depth, call.seconds, self._results(call))
@@ -127,11 +138,13 @@ class _Inspection:
             self._batching(call),
             frozenset(names[number] for number in call.overwrites),
             leaves=sum(not inner.children for inner in call.family()),
+            padding_rows=self.recorded.padding_rows(call),
         )
         launched = len(session.current().log or ())
         real = {check: self._on_real_inputs(check, spot, call) for check in self.checks if check in _EXAMINERS}
         idle = {"gpu"} if len(session.current().log or ()) == launched else set()
         idle |= {"batch"} if self.recorded.mixes_by_design(call) else set()
+        idle |= {"differential"} if spot.padding_rows else set()
         swept = {}
         if self.spec.sweep and not call.children:
             checks = [check for check in self.checks if check not in idle]

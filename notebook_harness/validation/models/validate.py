@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from notebook_harness.core import randomness
 from notebook_harness.cuda import session
 from notebook_harness.validation import environment
 from notebook_harness.validation.models.spec import ModelSpec, allowances, need_extra
@@ -42,7 +43,7 @@ def run_model(spec: ModelSpec, device: str | None = None, target: str = "") -> R
     """`target` is what the command line calls this spec."""
     launches: list[session.LaunchRecord] = []
     using = session.using(device=session.choose_device(device), log=launches)
-    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"), using:
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"), randomness.preserved(), using:
         if spec.is_onnx:
             need_extra("onnx", "onnx", "onnxruntime")
             from notebook_harness.validation.models import onnx_nodes

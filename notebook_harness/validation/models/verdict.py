@@ -78,7 +78,8 @@ def conclude(check: str, parts: Sequence[PartSummary], spec: ModelSpec, target: 
     if bad:
         return _failure(outline, bad, spec, target)
     if not counts[Status.PASSED]:
-        reason = found[0][1].message if found else f"it applies to no {noun}"
+        unswept = "no layer launched a kernel" if check == "gpu" and spec.sweep else f"no {noun} was swept for it"
+        reason = found[0][1].message if found else unswept
         required = check in spec.require
         status = Status.INCOMPLETE if required else Status.SKIPPED
         return replace(outline, status=status, message="required, but " * required + reason)
