@@ -171,7 +171,7 @@ def test_a_cache_that_the_model_fills_is_replayed_as_each_layer_found_it():
 
 def test_a_single_layer_that_fails_names_its_part():
     block = Block(Act("batch mean"))
-    assert nh.validate(block, [("batch", 6)], dims={"batch": [3]}, checks=["batch"])["batch"].part == "body.act"
+    assert nh.validate(block, [("batch", 6)], dims={"batch": [3, 4]}, checks=["batch"])["batch"].part == "body.act"
 
 
 def test_the_page_has_a_table_of_layers_whose_links_lead_to_details(tmp_path):
