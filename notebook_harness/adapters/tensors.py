@@ -81,6 +81,20 @@ class _StandIn(torch.autograd.Function):
         return grad, None
 
 
+def leaves_of_custom_functions(outputs: list[torch.Tensor]) -> set[int]:
+    """The ids of the leaves that get a gradient straight from an `autograd.Function`."""
+    found, seen, nodes = set(), set(), [output.grad_fn for output in outputs]
+    while nodes:
+        if (node := nodes.pop()) is None or node in seen or isinstance(node, _StandIn._backward_cls):
+            continue
+        seen.add(node)
+        nodes += (following := [other for other, _ in node.next_functions])
+        for other in following if isinstance(node, torch.autograd.function.BackwardCFunction) else ():
+            source = other.next_functions[0][0] if isinstance(other, _StandIn._backward_cls) else other
+            found |= {id(source.variable)} if hasattr(source, "variable") else set()
+    return found
+
+
 def seeded(roots: list[tuple[torch.Tensor, Loan]]) -> torch.Tensor:
     """A scalar whose backward hands each output its upstream gradient.
 

@@ -10,13 +10,15 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 
 from notebook_harness.adapters import torch_modules
-from notebook_harness.adapters.tensors import Loan, seeded, tensors_in, to_array, to_tensor
+from notebook_harness.adapters.tensors import Loan, leaves_of_custom_functions, seeded, tensors_in, to_array, to_tensor
 from notebook_harness.core.function import Function, signature_of
 from notebook_harness.core.layer import Gradients, Layer, Part, Pullback, Saved
 from notebook_harness.core.runner import ContractError
 from notebook_harness.errors import UsageError, unknown
+from notebook_harness.numerics.floats import dtype_of
 
 #: A backward that draws random numbers again must not get its forward's.
 _BACKWARD_SEED = 2**32
@@ -98,13 +100,25 @@ class _Autograd(Layer):
         with self._running(loans, self._seed), torch.no_grad():
             return _arrays(self._outputs([loan.tensor() for loan in loans], keywords))
 
-    def vjp(self, *inputs: np.ndarray, **keywords: np.ndarray) -> tuple[Any, Pullback]:
-        loans = [Loan(array, self.device) for array in (*inputs, *keywords.values())]
+    def _traced(
+        self, loans: list[Loan], keywords: Mapping[str, Any]
+    ) -> tuple[list[torch.Tensor], dict[int | str, torch.Tensor]]:
+        """The outputs, and the leaves of their graph: inputs by position, and weights by name."""
         with self._running(loans, self._seed), torch.enable_grad():
             pairs = [loan.tracked() if loan.is_float else (None, loan.tensor()) for loan in loans]
             outputs = self._outputs([tensor for _, tensor in pairs], keywords)
+        leaves: dict[Any, torch.Tensor] = {n: leaf for n, (leaf, _) in enumerate(pairs) if leaf is not None}
+        return outputs, leaves | self._trainable()
+
+    def stock_gradients(self, *inputs: np.ndarray, **keywords: np.ndarray) -> set[int | str]:
+        outputs, sources = self._traced([Loan(x, self.device) for x in (*inputs, *keywords.values())], keywords)
+        handwritten = leaves_of_custom_functions(outputs)
+        return {key for key, leaf in sources.items() if id(leaf) not in handwritten}
+
+    def vjp(self, *inputs: np.ndarray, **keywords: np.ndarray) -> tuple[Any, Pullback]:
+        loans = [Loan(array, self.device) for array in (*inputs, *keywords.values())]
+        outputs, sources = self._traced(loans, keywords)
         seed, weights = self._seed + _BACKWARD_SEED, self._trainable()
-        sources = {**{n: leaf for n, (leaf, _) in enumerate(pairs) if leaf is not None}, **weights}
 
         def pullback(upstream: Any) -> Gradients:
             grads = zip(outputs, upstream if isinstance(upstream, tuple | list) else (upstream,), strict=True)
@@ -142,6 +156,9 @@ class TorchFunction(_Autograd, Function):
 
 
 class TorchModule(_Autograd):
+    #: What `astype` last made of it.
+    _dtype: torch.dtype | None = None
+
     def __init__(self, module: torch.nn.Module, device: torch.device | None = None) -> None:
         self._module = module
         self._parameters = dict(module.named_parameters())
@@ -170,8 +187,7 @@ class TorchModule(_Autograd):
         return signature_of(self._module.forward)
 
     def known_failures(self) -> dict[str, str]:
-        mixes = torch_modules.mixes_samples(self._module)
-        return {"batch": "batch norm in training mode takes its statistics from the whole batch"} if mixes else {}
+        return torch_modules.failures_by_design(self._module)
 
     def guess_batch_axes(self, shapes: Mapping[int | str, tuple[int, ...]]) -> dict[int | str, int]:
         signature = self.signature()
@@ -198,6 +214,21 @@ class TorchModule(_Autograd):
             part.inplace = False
         return twin
 
+    def roughened(self, step: float, rng: np.random.Generator) -> Layer | None:
+        if next(self._module.children(), None) is None:
+            return None
+
+        def roughen(module: torch.nn.Module, inputs: Any, output: Any) -> Any:
+            if not (isinstance(output, torch.Tensor) and output.is_floating_point()):
+                return output
+            return output * torch.as_tensor(1 + step * rng.uniform(-1, 1, tuple(output.shape))).to(output)
+
+        twin = self.with_arrays({})
+        for part in twin._module.modules():
+            if part is not twin._module and not isinstance(part, torch.jit.ScriptModule):  # which takes no hooks
+                part.register_forward_hook(roughen)
+        return twin
+
     def named_weights(self) -> dict[str, np.ndarray]:
         return {name: _read_only(p) for name, p in self._parameters.items() if p.is_floating_point()}
 
@@ -207,6 +238,11 @@ class TorchModule(_Autograd):
     def frozen_weights(self) -> set[str]:
         return {name for name, parameter in self._parameters.items() if not parameter.requires_grad}
 
+    def frozen_elements(self) -> dict[str, np.ndarray]:
+        rows = torch_modules.padding_rows(self._module)
+        padded = {name: parameter for name, parameter in self._parameters.items() if id(parameter) in rows}
+        return {name: (np.arange(len(p)) == rows[id(p)])[:, None] for name, p in padded.items()}
+
     def with_arrays(self, arrays: Mapping[str, np.ndarray]) -> Self:
         tensors = {**self._parameters, **dict(self._module.named_buffers())}
         for name in arrays.keys() - tensors.keys():
@@ -215,6 +251,21 @@ class TorchModule(_Autograd):
         twin = copy.copy(self)
         TorchModule.__init__(twin, torch_modules.duplicate(self._module, replacements), self._device)
         vars(twin).pop("_slots", None)
+        for part in twin._module.modules():
+            if isinstance(part, torch.nn.TransformerEncoder):
+                # Without autograd it would zero its padded positions, and so be another function than with it.
+                part.use_nested_tensor = False
+        return twin
+
+    def astype(self, dtype: DTypeLike) -> Self:
+        twin = super().astype(dtype)
+        twin._dtype = getattr(torch, dtype_of(dtype).name)
+        return twin
+
+    def float64_form(self) -> Layer:
+        twin = self.astype(np.float64)
+        held = (p.dtype for p in self._parameters.values() if p.is_floating_point())
+        torch_modules.pin_epsilons(twin._module, self._dtype or next(held, torch.float32))
         return twin
 
     def borrowing(self, weights: Mapping[str, np.ndarray]) -> Layer:

@@ -1,6 +1,7 @@
 """What can be read from a `torch.nn.Module`, and how to copy one quickly."""
 
 import copy
+import functools
 import traceback
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -12,7 +13,8 @@ from torch import nn
 
 from notebook_harness.cuda.kernel import Kernel
 
-_LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[1])
+_LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[1], Path(functools.__file__))
+_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 _SEQUENCE_LAYERS = (nn.RNNBase, nn.MultiheadAttention)
 _TRANSFORMERS = (
     nn.Transformer,
@@ -72,9 +74,35 @@ def _copied_tensor(tensor: torch.Tensor, values: torch.Tensor | None) -> torch.T
     return twin
 
 
-def mixes_samples(module: nn.Module) -> bool:
-    norms = [part for part in module.modules() if isinstance(part, nn.modules.batchnorm._BatchNorm)]
-    return any(norm.training or norm.running_mean is None for norm in norms)
+def pin_epsilons(module: nn.Module, dtype: torch.dtype) -> None:
+    """RMSNorm's default epsilon follows the dtype. This fixes it at what it is for `dtype`."""
+    for part in module.modules():
+        if isinstance(part, nn.RMSNorm) and part.eps is None:
+            # Versions of torch differ on whose epsilon half precision takes, so ask.
+            small = torch.full((1,), 2.0**-12, dtype=dtype)
+            takes_its_own = dtype == torch.float64 or float(nn.functional.rms_norm(small, (1,))) < 0.25
+            part.eps = torch.finfo(dtype if takes_its_own else torch.float32).eps
+
+
+def failures_by_design(module: nn.Module) -> dict[str, str]:
+    """The checks that stock modules fail on purpose, with the reasons."""
+    found = {}
+    for part in module.modules():
+        if isinstance(part, nn.modules.batchnorm._BatchNorm) and (part.training or part.running_mean is None):
+            found["batch"] = "batch norm in training mode takes its statistics from the whole batch"
+        if isinstance(part, _EMBEDDINGS) and part.max_norm is not None:
+            found |= dict.fromkeys(("differential", "purity"), "max_norm rescales rows in place, unseen by autograd")
+        if isinstance(part, _EMBEDDINGS) and part.scale_grad_by_freq:
+            found |= dict.fromkeys(("differential", "batch"), "scale_grad_by_freq divides the gradient by counts")
+        if part.training and any("SpectralNorm" in type(p).__name__ for p in (part, *part._forward_pre_hooks.values())):
+            found["differential"] = "spectral norm in training mode treats its power iteration as constant"
+    return found
+
+
+def padding_rows(module: nn.Module) -> dict[int, int]:
+    """By the id of an embedding's weight."""
+    embeddings = [part for part in module.modules() if isinstance(part, _EMBEDDINGS)]
+    return {id(part.weight): part.padding_idx for part in embeddings if part.padding_idx is not None}
 
 
 def in_place_parts(module: nn.Module) -> list[nn.Module]:

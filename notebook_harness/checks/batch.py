@@ -6,17 +6,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from notebook_harness.checks.evidence import Evidence, bound_on, spoken
+from notebook_harness.checks.batch_axes import BatchAxes
+from notebook_harness.checks.evidence import EXACT, Evidence, bound_on, spoken
 from notebook_harness.checks.sample import Sample
 from notebook_harness.checks.trial import Trial
 from notebook_harness.core import values
 from notebook_harness.core.inputs import BATCH
 from notebook_harness.core.result import Finding, Result, Status
-from notebook_harness.core.runner import ContractError
-from notebook_harness.errors import IncompleteError
 from notebook_harness.numerics.floats import as_type, identical, same_bits, wide
-from notebook_harness.numerics.tolerance import Arrays
+from notebook_harness.numerics.tolerance import Arrays, nudged
 
+_SLIGHT = 2.0**-14
 _DECLARE = 'If there is a batch axis, name it "batch" in the input shapes. If there is none, pass batched=False.'
 
 
@@ -27,101 +27,81 @@ def check_batch(trial: Trial) -> Result:
     if not trial.spec.batched:
         return evidence.skip("the layer has no batch axis")
     inexact: list[tuple[int, str]] = []
+    per_sample = False
     for sample in trial.samples:
         before = len(evidence.findings)
         with evidence.watching(sample):
             if sample.outputs and sample.batch_size:
-                inexact += _Batch(trial, sample, evidence).examine()
+                inexact += (batch := _Batch(sample, evidence)).examine()
+                per_sample = per_sample or batch.has_samples
         if BATCH not in sample.spec.size_names:
             evidence.findings[before:] = [_under_a_guess(f, sample) for f in evidence.findings[before:]]
     if trial.samples and not evidence.comparisons:
         evidence.unverified.append("batch: no case has two samples to set against each other")
         return evidence.skip("the inputs have no axis that could be a batch, or allow only one sample")
     bits = f"within rounding, but not bit for bit: {min(inexact)[1]}" if inexact else "bit for bit"
-    return evidence.conclude(f"samples are independent on {evidence.cases_compared()}, {bits}")
+    claim = "samples are independent" if per_sample else "the order of the samples doesn't matter"
+    return evidence.conclude(f"{claim} on {evidence.cases_compared()}, {bits}")
 
 
 def _under_a_guess(finding: Finding, sample: Sample) -> Finding:
     """Mixing along an axis that was only guessed to be the batch may be the layer's very purpose."""
-    if "outputs" not in vars(sample) or finding.kind.endswith("(bitwise)") or "batch" in sample.spec.known:
+    known = any(known.covers(sample.case, str(finding)) for known in sample.spec.known.get("batch", ()))
+    if (
+        "outputs" not in vars(sample)
+        or finding.kind.endswith("(bitwise)")
+        or (known and finding.status == Status.FAILED)
+    ):
         return finding
-    headline = f"taking axis 0 as the batch, {finding.headline}"
+    headline = f"taking axis {next(iter(sample.batch_axes.values()))[0]} as the batch, {finding.headline}"
     return replace(finding, status=Status.INCOMPLETE, headline=headline, details=(*finding.details, _DECLARE))
 
 
 class _Batch:
     """One sample's batch, run again in other arrangements."""
 
-    def __init__(self, trial: Trial, sample: Sample, evidence: Evidence) -> None:
-        self.trial, self.sample, self.evidence = trial, sample, evidence
-        self.size = sample.batch_size or 0
-        self.rows = np.arange(self.size)
-        self.axes = dict(sample.batch_axes)
+    def __init__(self, sample: Sample, evidence: Evidence) -> None:
+        self.evidence, self.axes = evidence, BatchAxes(sample)
+        self.size, self.rows = self.axes.size, np.arange(self.axes.size)
         self.inexact: list[tuple[int, str]] = []
         # Element by element, a gradient has a known tolerance on standard-normal values only.
         self.with_gradients = sample.spec.bitwise or sample.case.values == "normal"
+        shared = [name for name in sample.upstream if len(self.axes[name]) != 1]
+        #: Under an output such as a mean loss, every gradient depends on every sample, so that output gets no upstream.
+        self.gradients_per_sample = len(shared) < len(sample.upstream)
+        silenced = {name: 0 * sample.upstream[name] for name in shared if self.gradients_per_sample}
+        self.sample = sample.varied(upstream=silenced) if silenced else sample
+        self.has_samples = any(self.axes[name] for name in sample.outputs)
+        self.whole = {**sample.outputs, **(self.sample.gradients if self.with_gradients else {})}
 
     def examine(self) -> list[tuple[int, str]]:
         """Gives the batch size, and a description, of each run whose bits differed."""
-        self._find_output_axes()
-        per_sample = all(self.axes[name] for name in self.sample.outputs)
-        self.whole = {**self.sample.outputs, **(self.sample.gradients if self.with_gradients else {})}
+        for name in self.sample.outputs:
+            if not self.axes[name]:
+                why = "has no batch axis, so only the order of the samples was tested"
+                self.evidence.unverified.append(f"batch: {spoken(self.sample, name)} {why}")
         if self.size == 1:
-            self.rows = np.zeros(self._other_size() or 1, int)
-            if len(self.rows) > 1 and per_sample and not self._is_random():
-                self._rearranged(self.rows, f"when its sample is one of {len(self.rows)}")
+            if self.axes.other_size and not self.sample.is_random:
+                self._rearranged(
+                    np.zeros(self.axes.other_size, int), f"when its sample is one of {self.axes.other_size}"
+                )
             return self.inexact
-        held = self._with_other_neighbours(per_sample)
-        if self._is_random():
+        held = self._with_other_neighbours()
+        if self.sample.is_random:
             self.evidence.unverified.append(
                 "batch: a random layer's samples can't be moved or split, only given new neighbours"
             )
         elif held and self._rearranged(self._shuffle(), "when the samples are reordered", reordered=True):
-            self._split(per_sample)
+            self._split()
         return self.inexact
 
-    def _allows(self, size: int) -> bool:
-        name, axes = next(iter(self.sample.batch_axes.items()))
-        item = self.sample.spec.arguments[name].shape[axes[0]]
-        return self.sample.spec.allows({**self.sample.case.sizes, **({item: size} if isinstance(item, str) else {})})
-
-    def _other_size(self) -> int | None:
-        listed = self.sample.spec.allowed_sizes.get(BATCH, [])
-        candidates = (*range(2, 10), *listed, 2 * self.size, 1)
-        return next((size for size in candidates if size and size != self.size and self._allows(size)), None)
-
-    def _take(self, name: str, array: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        for axis in self.axes.get(name, ()):
-            array = np.take(array, rows, axis)
-        return array
-
-    def _point(self, rows: np.ndarray) -> dict[str, np.ndarray]:
-        return {name: self._take(name, array, rows) for name, array in self.sample.point.items()}
-
-    def _find_output_axes(self) -> None:
-        """An output's batch axes are those that follow the batch size."""
-        other = self._other_size()
-        resized = self.sample.subject.forward(self._point(np.arange(other) % self.size)) if other else {}
-        for name, output in self.sample.outputs.items():
-            if not other:
-                self.axes[name] = (output.shape.index(self.size),) if self.size in output.shape else ()
-                continue
-            shapes = output.shape, resized[name].shape
-            changed = [axis for axis, pair in enumerate(zip(*shapes, strict=False)) if pair[0] != pair[1]]
-            seen = f"has shape {shapes[0]} for {self.size} sample(s) and {shapes[1]} for {other}"
-            if len(shapes[0]) != len(shapes[1]):
-                raise ContractError(f"{spoken(self.sample, name)} {seen}")
-            if any((shapes[0][axis], shapes[1][axis]) != (self.size, other) for axis in changed):
-                raise IncompleteError(f"{spoken(self.sample, name)} {seen}, so its samples can't be told apart")
-            self.axes[name] = tuple(changed)
-
-    def _is_random(self) -> bool:
-        return self.sample.is_random
+    def _is_per_sample(self, name: str) -> bool:
+        return bool(self.axes[name]) and (name in self.sample.outputs or self.gradients_per_sample)
 
     def _run(self, point: Arrays, rows: np.ndarray) -> dict[str, np.ndarray]:
         results = self.sample.subject.forward(point)
         if self.with_gradients and self.sample.gradients:
-            upstream = {name: self._take(name, u, rows) for name, u in self.sample.upstream.items()}
+            upstream = {name: self.axes.take(name, u, rows) for name, u in self.sample.upstream.items()}
             if all(results[name].shape == u.shape for name, u in upstream.items()):
                 results |= self.sample.subject.gradients(point, upstream)
         return results
@@ -138,58 +118,71 @@ class _Batch:
             rolled = {name: np.roll(drawn[name], 1, axes) for name, axes in self.sample.batch_axes.items()}
             yield {name: as_type(array, self.sample.inputs[name].dtype) for name, array in rolled.items()}
 
-    def _with_other_neighbours(self, per_sample: bool) -> bool:
+    def _with_other_neighbours(self) -> bool:
+        if not self.has_samples:
+            return True
         kept = self.sample.case.rng("kept").permutation(self.size)[: self.size // 2]
         for others in self._neighbours():
             inputs = dict(self.sample.inputs)
             for name, axes in self.sample.batch_axes.items():
                 keep = np.ones(inputs[name].shape, bool)
                 for axis in axes:
-                    np.moveaxis(keep, axis, 0)[~np.isin(self.rows, kept)] = False
+                    np.moveaxis(keep, axis, 0)[np.delete(self.rows, kept)] = False
                 inputs[name] = np.where(keep, inputs[name], others[name])
             if not self.sample.varied(inputs).outside_domain:
                 results = self._run({**self.sample.point, **inputs}, self.rows)
-                mine = {n: self._take(n, r, kept) for n, r in results.items() if self._is_per_sample(n, per_sample)}
+                mine = {n: self.axes.take(n, r, kept) for n, r in results.items() if self._is_per_sample(n)}
+                if self.sample.is_random and self._only_the_draws_moved(inputs, mine, kept):
+                    self.evidence.unverified.append("batch: which random numbers a sample gets depends on the others")
+                    return True
                 return self._compare(mine, kept, "when the other samples in the batch change", self.size)
         return True
 
-    def _is_per_sample(self, name: str, gradients_too: bool) -> bool:
-        """Under an output without a batch axis, such as a mean loss, every gradient depends on every sample."""
-        axes = self.axes.get(name, ())
-        return bool(axes) if name in self.sample.outputs else bool(axes) and gradients_too and self._single_axes()
-
-    def _single_axes(self) -> bool:
-        return all(len(self.axes[name]) == 1 for name in self.sample.outputs)
+    def _only_the_draws_moved(self, inputs: Arrays, mine: Arrays, kept: np.ndarray) -> bool:
+        """A layer that draws only for some elements, as RReLU does, shifts its stream with the neighbours. Unlike a
+        leak, that doesn't follow a slight change in them."""
+        names = [name for name in self.sample.outputs if name in mine]
+        if all(identical(mine[name], self.axes.take(name, self.whole[name], kept)) for name in names):
+            return False
+        step, rng = max(_SLIGHT, 2 * self.sample.arithmetic.eps), self.sample.case.rng("slight")
+        slightly = {
+            n: np.where(inputs[n] == self.sample.inputs[n], inputs[n], x) for n, x in nudged(inputs, step, rng).items()
+        }
+        again = self.sample.subject.forward({**self.sample.point, **slightly})
+        moved = any(not identical(slightly[name], inputs[name]) for name in inputs)
+        return moved and all(identical(mine[name], self.axes.take(name, again[name], kept)) for name in names)
 
     def _rearranged(self, rows: np.ndarray, change: str, reordered: bool = False) -> bool:
-        results = self._run(self._point(rows), rows)
-        chosen = {name: r for name, r in results.items() if reordered or self._is_per_sample(name, True)}
+        results = self._run(self.axes.point(rows), rows)
+        chosen = {name: result for name, result in results.items() if reordered or self._is_per_sample(name)}
         return self._compare(chosen, rows, change, len(rows))
 
-    def _split(self, per_sample: bool) -> None:
-        if not per_sample:
-            self.evidence.notes.append("An output without a batch axis can only be tested by reordering the samples.")
+    def _split(self) -> None:
+        if not self.has_samples:
+            return
         splits = (np.split(self.rows, sorted(set(cuts))) for cuts in self._cuts())
-        pieces = next((p for p in splits if all(len(rows) and self._allows(len(rows)) for rows in p)), [])
-        totals: dict[str, np.ndarray] = {}
+        pieces = next((p for p in splits if all(len(rows) and self.axes.allows(len(rows)) for rows in p)), [])
+        summed = [name for name in self.whole if name not in self.sample.outputs and not self.axes[name]]
+        totals = {name: np.zeros(self.whole[name].shape) for name in summed}
         for rows in pieces:
-            results = self._run(self._point(rows), rows)
-            mine = {name: result for name, result in results.items() if self._is_per_sample(name, per_sample)}
+            try:
+                results = self._run(self.axes.point(rows), rows)
+            except Exception as error:
+                layer = self.sample.subject.layer
+                if "batch" in layer.known_failures() and layer.is_refusal(error):  # batch norm, on one sample
+                    self.evidence.notes.append(f"A batch of {len(rows)} is refused: {error}")
+                    return
+                raise
+            mine = {name: result for name, result in results.items() if self._is_per_sample(name)}
             if not self._compare(mine, rows, f"when a batch of {self.size} is split to {len(rows)}", len(rows)):
                 return
-            totals |= {
-                n: totals.get(n, 0) + wide(r) for n, r in results.items() if n in self.whole and n not in self.axes
-            }
-        if per_sample and self._single_axes() and self.sample.case.values == "normal":
-            for name, total in totals.items():
-                bound, headline = (
-                    bound_on(self.sample, name, 1 + len(pieces)),
-                    "{subject} is not the sum over a split batch",
-                )
-                subject = spoken(self.sample, name)
-                self.evidence.compare(
-                    self.sample, subject, self.whole[name], total, bound, "the parts add up to", headline
-                )
+            totals = {name: total + wide(results.get(name, 0)) for name, total in totals.items()}
+        for name in totals if pieces and self.gradients_per_sample and self.sample.case.values == "normal" else ():
+            subject, bound = spoken(self.sample, name), bound_on(self.sample, name, 1 + len(pieces))
+            headline = "{subject} is not the sum over a split batch"
+            self.evidence.compare(
+                self.sample, subject, self.whole[name], totals[name], bound, "the parts add up to", headline
+            )
 
     def _cuts(self) -> Iterator[tuple[int, ...]]:
         if self.size > 2:
@@ -200,21 +193,22 @@ class _Batch:
                 yield from [tuple(range(step, self.size, step))] * (self.size <= 64 * step)
 
     def _compare(self, results: Arrays, rows: np.ndarray, change: str, batch_size: int) -> bool:
-        held = True
+        held, sample = True, self.sample
         for name in filter(results.__contains__, self.whole):
-            got, expected = results[name], self._take(name, self.whole[name], rows)
-            subject, is_output = spoken(self.sample, name), name in self.sample.outputs
-            bound = bound_on(self.sample, name, 2).mapped(functools.partial(self._take, name, rows=rows))
-            if is_output or self.sample.case.values == "normal" or identical(got, expected):
+            got, expected = results[name], self.axes.take(name, self.whole[name], rows)
+            subject, same = spoken(sample, name), identical(got, expected)
+            # A sum over samples, such as a weight gradient, is bound to change with their order.
+            exact = sample.spec.bitwise and bool(self.axes[name])
+            bound = bound_on(sample, name, 2).mapped(functools.partial(self.axes.take, name, rows=rows))
+            if same and exact:
+                self.evidence.record_identical(sample, subject, expected, EXACT)
+            elif name in sample.outputs or sample.case.values == "normal":
                 headline = "{subject} changes " + ("when the batch is split" if "split" in change else change)
                 source = f"in the original batch of {self.size} it is"
-                held = (
-                    self.evidence.compare_twins(self.sample, subject, got, expected, bound, source, headline) and held
-                )
-            # A sum over samples, such as a weight gradient, is bound to change with their order.
-            if held and self.axes.get(name) and not identical(got, expected):
-                self.inexact.append((batch_size, f"{subject} changes {change} ({self.sample.case})"))
-                if self.sample.spec.bitwise:
+                held = self.evidence.compare(sample, subject, got, expected, bound, source, headline) and held
+            if held and self.axes[name] and not same:
+                self.inexact.append((batch_size, f"{subject} changes {change} ({sample.case})"))
+                if exact:
                     self._fail_bitwise(subject, got, expected, change)
         return held
 

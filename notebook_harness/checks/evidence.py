@@ -1,8 +1,9 @@
 """Collects what a check sees, case by case, and draws the conclusion."""
 
+import contextlib
+import functools
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -26,6 +27,7 @@ from notebook_harness.numerics.statistics import Element, ErrorStats, Moments, a
 _MAP_ROWS, _MAP_COLUMNS = 32, 64
 _LONGEST_EXCEPTION = 2000
 _PACKAGE = Path(__file__).parents[1]
+_PLUMBING = (contextlib.__file__, functools.__file__)
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class Evidence:
     unverified: list[str] = field(default_factory=list)
     _maps: list[tuple[tuple[float, ...], ErrorMap]] = field(default_factory=list)
 
-    @contextmanager
+    @contextlib.contextmanager
     def watching(self, sample: Sample, may_refuse: bool = False) -> Iterator[None]:
         """Turns whatever the layer raises into a finding, so that the next case still runs."""
         progress.tell().case_started(sample.case)
@@ -127,7 +129,7 @@ class Evidence:
         allowed, left_out = np.broadcast_to(bound.allowed(), got.shape), 0
         errors = absolute_error(got, expected)
         if bound.jumps and (error_ratio(errors, allowed) > 1).any():
-            excused = (errors <= bound.jumps()) & (bound.jumps() > 0)
+            excused = (errors > allowed) & (errors <= bound.jumps()) & np.isfinite(errors)
             allowed, left_out = np.where(excused, np.inf, allowed), int(excused.sum())
         ratios = error_ratio(errors, allowed)
         stats = ErrorStats.of(got, expected, allowed, got.dtype, errors, ratios)
@@ -249,7 +251,7 @@ def describe_exception(error: BaseException) -> list[str]:
     """The exception's lines, then the deepest place in the user's own code that it passed through."""
     text = str(error) if isinstance(error, UsageError | CompileError) else f"{type(error).__name__}: {error}"
     frames = traceback.extract_tb(error.__traceback__)
-    theirs = [f for f in frames if not Path(f.filename).is_relative_to(_PACKAGE) and "contextlib" not in f.filename]
+    theirs = [f for f in frames if not Path(f.filename).is_relative_to(_PACKAGE) and f.filename not in _PLUMBING]
     places = [f for f in theirs if "site-packages" not in f.filename] or theirs or frames
     lines = text[:_LONGEST_EXCEPTION].splitlines() or [type(error).__name__]
     return lines + [f"{Path(f.filename).name}:{f.lineno}  {f.line}" for f in places[-1:]]

@@ -1,5 +1,6 @@
 """The float64 form that a layer is judged against."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +14,7 @@ from notebook_harness.core.runner import Runner
 from notebook_harness.core.spec import Spec
 from notebook_harness.cuda import session
 from notebook_harness.errors import UsageError
-from notebook_harness.numerics.floats import EPS32, EPS64, as_type, finite, identical, is_float, norm
+from notebook_harness.numerics.floats import EPS32, EPS64, as_type, epsilon, finite, identical, is_float, norm
 from notebook_harness.numerics.tolerance import Arrays, attempt, effective_epsilon
 
 
@@ -36,6 +37,8 @@ class Oracle:
     independent: bool
     #: Measured, since many functions take float64 and compute in float32.
     eps: float
+    #: A half-precision layer that refuses float64 may still have a float32 form.
+    dtype: str = "float64"
 
     @property
     def defines_domain(self) -> bool:
@@ -43,7 +46,11 @@ class Oracle:
         return self.independent or self.spec.subject.float64_defines_domain
 
     def runner(self, layer: Layer, seed: int) -> Runner:
-        return OracleRunner(float64_form(self.spec, layer), self.spec, seed)
+        form = float64_form(self.spec, layer)
+        return OracleRunner(form if self.dtype == "float64" else form.astype(self.dtype), self.spec, seed)
+
+    def widened(self, arrays: Arrays) -> dict[str, np.ndarray]:
+        return {name: as_type(array, self.dtype) for name, array in arrays.items()}
 
 
 def find_oracle(spec: Spec) -> Oracle | None:
@@ -51,7 +58,7 @@ def find_oracle(spec: Spec) -> Oracle | None:
         return own_form(spec)
     for candidate in _readings(spec):
         try:
-            return Oracle(candidate, True, _measured_epsilon(candidate) or EPS32)
+            return Oracle(candidate, True, _measured_epsilon(Oracle(candidate, True, EPS64)) or EPS32)
         except (Exception, SystemExit):
             continue
     return Oracle(spec, True, EPS64)
@@ -67,30 +74,39 @@ def _readings(spec: Spec) -> Iterator[Spec]:
 
 def own_form(spec: Spec) -> Oracle | None:
     """The layer's own float64 copy, if it runs, is at least as fine as float32, and draws the same numbers."""
+    spec = replace(spec, reference=None) if spec.reference is not None else spec
+    for dtype in ("float64", "float32") if any("16" in name for name in spec.tested_dtypes) else ("float64",):
+        oracle = Oracle(spec, False, EPS64, dtype)
+        with contextlib.suppress(Exception, SystemExit):
+            if (eps := _measured_epsilon(oracle)) and not _draws_by_dtype(oracle):
+                return replace(oracle, eps=max(eps, epsilon(dtype)))
+    return None
+
+
+def is_truly_float64(spec: Spec) -> bool:
     try:
-        eps = _measured_epsilon(spec)
+        return _measured_epsilon(Oracle(spec, False, EPS64)) == EPS64
     except (Exception, SystemExit):
-        return None
-    return Oracle(spec, False, eps) if eps and not draws_by_dtype(spec) else None
+        return False
 
 
-def _plain_run(spec: Spec) -> tuple[Layer, dict[str, np.ndarray], Runner, dict[str, np.ndarray]]:
-    """The layer and its inputs on the plainest case, then the float64 form and its point."""
-    case = sweep.plainest(spec)
-    layer, inputs = values.layer_for(spec, case), values.draw_inputs(spec, case)
-    runner = OracleRunner(float64_form(spec, layer), spec, case.seed)
-    return layer, inputs, runner, {**{name: as_type(x, np.float64) for name, x in inputs.items()}, **runner.weights}
+def _plain_run(oracle: Oracle) -> tuple[Layer, dict[str, np.ndarray], Runner, dict[str, np.ndarray]]:
+    """The layer and its inputs on the plainest case, then the oracle's runner and its point."""
+    case = sweep.plainest(oracle.spec)
+    layer, inputs = values.layer_for(oracle.spec, case), values.draw_inputs(oracle.spec, case)
+    runner = oracle.runner(layer, case.seed)
+    return layer, inputs, runner, {**oracle.widened(inputs), **runner.weights}
 
 
-def _measured_epsilon(spec: Spec) -> float | None:
-    _, _, runner, point = _plain_run(spec)
+def _measured_epsilon(oracle: Oracle) -> float | None:
+    _, _, runner, point = _plain_run(oracle)
     with np.errstate(all="ignore"):
-        return effective_epsilon(runner.forward, point, sweep.plainest(spec).rng("epsilon"))
+        return effective_epsilon(runner.forward, point, sweep.plainest(oracle.spec).rng("epsilon"))
 
 
-def draws_by_dtype(spec: Spec) -> bool:
+def _draws_by_dtype(oracle: Oracle) -> bool:
     """Whether one seed gives the layer other random numbers in float64, as `torch.randn_like` does."""
-    layer, inputs, runner, point = _plain_run(spec)
+    (layer, inputs, runner, point), spec = _plain_run(oracle), oracle.spec
     first, reseeded = (attempt(runner.on(runner.layer, spec.seed + n).forward, point) for n in range(2))
     if all(identical(y, reseeded.get(name, y)) for name, y in first.items()):
         return False
@@ -110,7 +126,9 @@ def float64_form(spec: Spec, layer: Layer) -> Layer:
     weights, state = layer.named_weights(), layer.named_state()
     if isinstance(reference, Function):
         return _with_keywords(spec, reference, weights, state).astype(np.float64)
-    shared_state = {name: array for name, array in state.items() if name in reference.named_state()}
+    shared_state = {
+        name: array for name, array in state.items() if name in (*reference.named_state(), *reference.stateful)
+    }
     reference = reference.with_arrays({**weights, **shared_state})
     return reference.float64_form()
 

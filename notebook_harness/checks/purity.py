@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from notebook_harness.checks.evidence import EXACT, Evidence, bound_on, spoken
+from notebook_harness.checks.evidence import EXACT, Bound, Evidence, spoken
 from notebook_harness.checks.sample import Sample
 from notebook_harness.checks.trial import Trial
 from notebook_harness.core import sweep, values
 from notebook_harness.core.result import Result
 from notebook_harness.core.runner import Runner, snapshot, upstream_for, weight_name
-from notebook_harness.numerics.floats import as_type, identical
+from notebook_harness.numerics.floats import as_type, finite, identical, is_float, rms
 from notebook_harness.numerics.tolerance import Arrays, attempt
 
 _DECLARE = "If that is by design, list it in overwrites=."
@@ -86,15 +86,25 @@ def _answers(sample: Sample, runner: Runner) -> dict[str, np.ndarray]:
 
 
 def _same(sample: Sample, got: Arrays, expected: Arrays, evidence: Evidence, headline: str) -> bool:
-    # Element by element, a gradient has a known tolerance on ordinary values only.
-    names = [n for n in expected if n in sample.outputs or (n in sample.gradients and sample.has_ordinary_values)]
+    names = [name for name in expected if name in sample.outputs or name in sample.targets]
     return all(
-        evidence.compare_twins(
-            sample, spoken(sample, name), got[name], expected[name], bound_on(sample, name, 2), "it was", headline
+        evidence.compare(
+            sample, spoken(sample, n), got[n], expected[n], _rounding(sample, expected[n]), "it was", headline
         )
-        for name in names
-        if name in got
+        for n in names
+        if n in got
     )
+
+
+def _rounding(sample: Sample, expected: np.ndarray) -> Bound:
+    """Atomics and some BLAS don't repeat their bits. The usual bound is no use here: it is measured by calling the
+    layer, so one that drifts would widen it."""
+    if not is_float(expected.dtype):
+        return EXACT
+    sources = {**sample.point, **sample.upstream}
+    relative = 2 * sample.arithmetic.relative_error(sample.terms(expected, sources))
+    size = max(rms(expected), sample.arithmetic.tiny, *(rms(y) for y in sample.outputs.values() if is_float(y.dtype)))
+    return Bound(lambda: relative * np.maximum(np.abs(finite(expected)), size))
 
 
 def _remembers_nothing(a: Sample, evidence: Evidence) -> None:

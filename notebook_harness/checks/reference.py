@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 
+from notebook_harness.checks.columns import judge_small_columns
 from notebook_harness.checks.evidence import Evidence, bound_on, counted, spoken
 from notebook_harness.checks.precision import precision_tables
 from notebook_harness.checks.sample import Sample
@@ -34,7 +35,9 @@ def check_reference(trial: Trial) -> Result:
     if not oracle or (trial.samples and not any(map(_has_finer_form, trial.samples))):
         return evidence.skip("no reference was given, and the layer has no finer float64 form to test its rounding")
     cases = evidence.cases_compared()
-    return evidence.conclude(f"matches its own float64 form on {cases}, which tests rounding and not the formula")
+    return evidence.conclude(
+        f"matches its own {oracle.dtype} form on {cases}, which tests rounding and not the formula"
+    )
 
 
 def _has_finer_form(sample: Sample) -> bool:
@@ -61,12 +64,15 @@ def _judge(sample: Sample, evidence: Evidence) -> None:
                 "some outputs are not finite, and only a reference could say whether they should be"
             )
         return
-    source = "the reference gives" if sample.oracle and sample.oracle.independent else "its float64 form gives"
+    assert sample.oracle
+    source = "the reference gives" if sample.oracle.independent else f"its {sample.oracle.dtype} form gives"
     for name, expected in sample.expected.items():
         got, subject = sample.outputs[name], spoken(sample, name)
         if wanted := _other_dtype(sample, name):
             evidence.add(sample, f"{subject} is {got.dtype}, but should be {wanted}")
-        evidence.compare(sample, subject, got, expected, bound_on(sample, name), source)
+        held = evidence.compare(sample, subject, got, expected, bound_on(sample, name), source)
+        if held and sample.oracle.independent:
+            judge_small_columns(sample, name, evidence)
 
 
 def _other_dtype(sample: Sample, name: str) -> str:

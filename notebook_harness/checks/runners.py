@@ -1,10 +1,13 @@
 """The copies of a layer that its samples run on."""
 
-from notebook_harness.checks.oracle import Oracle
+from functools import cached_property
+
+from notebook_harness.checks.oracle import Oracle, own_form
 from notebook_harness.core import values
 from notebook_harness.core.case import Case
 from notebook_harness.core.runner import Runner
 from notebook_harness.core.spec import Spec
+from notebook_harness.numerics.floats import EPS64
 
 #: Past this many weights, samples share one copy of the layer, since a copy each would fill the memory.
 _HEAVY = 2**18
@@ -16,6 +19,16 @@ class Runners:
     def __init__(self, spec: Spec, oracle: Oracle | None) -> None:
         self.spec, self.oracle = spec, oracle
         self._originals: dict[tuple[object, ...], Runner] = {}
+        #: Whether the own float64 form's backward computes in float64 too; None until that is measured.
+        self.exact_backward: bool | None = None
+
+    @cached_property
+    def on_own_form(self) -> "Runners | None":
+        """With the layer's own float64 copy for an oracle, if that truly computes in float64."""
+        if self.spec.reference is None:
+            return self if self.oracle and not self.oracle.independent and self.oracle.eps == EPS64 else None
+        oracle = None if self.spec.subject.independent_reference() else own_form(self.spec)
+        return Runners(oracle.spec, oracle) if oracle and oracle.eps == EPS64 else None
 
     def subject(self, case: Case) -> Runner:
         return _copy_of(self._original(case))

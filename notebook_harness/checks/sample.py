@@ -1,6 +1,8 @@
 """A case made concrete: its arrays, the layer's answers, the expected ones and the error allowed."""
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
@@ -8,20 +10,24 @@ import numpy as np
 
 from notebook_harness.checks.oracle import Oracle
 from notebook_harness.checks.runners import Runners
-from notebook_harness.core import values
+from notebook_harness.core import sweep, values
 from notebook_harness.core.case import Case
 from notebook_harness.core.inputs import BATCH
 from notebook_harness.core.runner import Runner, weight_name
 from notebook_harness.core.spec import Spec
 from notebook_harness.numerics import floats, tolerance
 from notebook_harness.numerics.differences import random_signed
-from notebook_harness.numerics.floats import as_type, identical, is_float, rms, wide
+from notebook_harness.numerics.floats import EPS32, EPS64, as_type, identical, is_float, rms, wide
 from notebook_harness.numerics.tolerance import Arithmetic, Arrays, Function
 
 #: An output's typical size is taken over at least this many elements, in at most so many draws.
 _TYPICAL_ELEMENTS, _TYPICAL_DRAWS = 32, 8
 #: In the layer's own dtype, a nudge of one epsilon would often be rounded away.
 _OWN_DTYPE_STEP = 4
+#: Where sizes allow a longer sum than this, a call is spent on finding the results that come from a short one.
+_MEASURED_TERMS = 5000
+#: Measured noise may widen a bound only this far.
+_NOISE_LIMIT = 100
 
 
 class Sample:
@@ -141,7 +147,7 @@ class Sample:
         return self.outputs if self.expected is None else self.expected
 
     def _widened(self, arrays: Arrays) -> dict[str, np.ndarray]:
-        return {name: as_type(array, np.float64) for name, array in arrays.items()}
+        return self.oracle.widened(arrays) if self.oracle else dict(arrays)
 
     @cached_property
     def arithmetic(self) -> Arithmetic:
@@ -204,18 +210,38 @@ class Sample:
     ) -> dict[str, np.ndarray]:
         step = self.arithmetic.eps * (1 if exact and self.ruler_eps < self.arithmetic.eps else _OWN_DTYPE_STEP)
         response = tolerance.conditioning(function, point, results, step, self.case.rng("conditioning"))
-        allowed = {}
+        terms, allowed = {name: self.terms(result, sources) for name, result in results.items()}, {}
+        # In a large sample, sizes say little about the sums: an activation has none.
+        measure = exact and self.arithmetic.eps <= EPS32 and max(terms.values(), default=0) > _MEASURED_TERMS
+        short = tolerance.few_sources(function, point, results, self.case.rng("sources")) if measure else {}
         for name, result in results.items():
-            relative = self.arithmetic.relative_error(self.terms(result, sources), self.tied)
+            relative = self.arithmetic.relative_error(terms[name], self.tied)
             bound = tolerance.allowed_error(result, response[name], floors[name], relative, self.arithmetic.tiny)
+            if name in short:
+                share = self.arithmetic.relative_error(min(terms[name], tolerance.SHORT_SUM), self.tied) / relative
+                bound = np.where(short[name] & (result != 0), share * bound, bound)
             allowed[name] = bound if is_float(result.dtype) else np.zeros(result.shape)
         return allowed
 
     @cached_property
     def jumps(self) -> dict[str, np.ndarray]:
-        """How far rounding alone could throw each output element that lies near a jump."""
+        """How far each output element may be off beyond `allowed`: near a jump, or through the rounding of parts."""
         arguments = (self.ruler.forward, self.ruler_point, self.ruler_outputs, self.arithmetic.eps)
-        return tolerance.leaps(*arguments, self.case.rng("jumps"), keep_ties=True)
+        leaps = tolerance.leaps(*arguments, self.case.rng("jumps"), keep_ties=True)
+        between = self._between_parts(lambda runner, point: runner.forward(point))
+        return {name: np.maximum(leap, between.get(name, 0)) for name, leap in leaps.items()}
+
+    def _between_parts(self, call: Callable[[Runner, Arrays], Arrays]) -> dict[str, np.ndarray]:
+        """The error allowed for storing each part's output. No nudge of inputs or weights stands for that when, say, a
+        batch norm follows a large bias."""
+        own, step = self.on_own_form(), max(self.arithmetic.eps, tolerance.SMALLEST_STEP)
+        rough = own.ruler.layer.roughened(step, self.case.rng("parts")) if own.expected is not None else None
+        if rough is None or not (exact := tolerance.attempt(functools.partial(call, own.ruler), own.ruler_point)):
+            return {}
+        noisy = functools.partial(call, own.ruler.on(rough))
+        response = tolerance.conditioning(noisy, own.ruler_point, exact, step, self.case.rng("parts nudged"))
+        floats = [name for name, result in exact.items() if is_float(result.dtype)]
+        return {name: self.arithmetic.relative_error(1) * tolerance.pooled(response[name]) for name in floats}
 
     @cached_property
     def targets(self) -> list[str]:
@@ -238,41 +264,110 @@ class Sample:
         return self.draw_upstream("upstream")
 
     @cached_property
+    def training_run(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+        """The outputs of `vjp`, and every gradient that it gives under `upstream`."""
+        return self.subject.vjp(self.point, self.upstream)
+
+    @cached_property
     def gradients(self) -> dict[str, np.ndarray]:
         """The layer's gradients under `upstream`, for those targets that it gives one."""
-        found = self.subject.gradients(self.point, self.upstream) if self.targets else {}
+        found = self.training_run[1] if self.targets else {}
         return {name: found[name] for name in self.targets if name in found}
+
+    # The fine form is a float64 layer with a backward: the layer's own copy, or else the reference.
+
+    def on_own_form(self) -> "Sample":
+        """This sample, judged against the layer's own float64 copy in place of the reference."""
+        return self._own_form or self
+
+    @cached_property
+    def _own_form(self) -> "Sample | None":
+        if (runners := self.runners.on_own_form) is None or runners is self.runners:
+            return None
+        other = self.varied()
+        for cached in ("_oracle_runner", "_consulted", "typical", "allowed"):
+            vars(other).pop(cached, None)
+        other.runners, other.oracle, other.upstream = runners, runners.oracle, self.upstream
+        return other
+
+    @cached_property
+    def _fine(self) -> tuple[Runner, Arrays, dict[str, np.ndarray]] | None:
+        for sample in filter(None, (self._own_form, self)):
+            if sample.expected is not None and sample.ruler.layer.has_backward():
+                runner, point = sample.ruler, sample.ruler_point
+                found = tolerance.attempt(lambda point, r=runner: r.gradients(point, self.upstream), point)  # type: ignore[misc]
+                if found and all(name in found and found[name].shape == g.shape for name, g in self.gradients.items()):
+                    return runner, point, {name: found[name] for name in self.targets if name in found}
+        return None
+
+    @property
+    def fine(self) -> Runner | None:
+        return self._fine[0] if self._fine else None
+
+    @property
+    def fine_point(self) -> Arrays:
+        return self._fine[1] if self._fine else self.point
+
+    @property
+    def expected_gradients(self) -> dict[str, np.ndarray] | None:
+        """From the fine form's backward. Nothing here has verified it."""
+        return self._fine[2] if self._fine else None
+
+    @property
+    def fine_is_own(self) -> bool:
+        return self.runners.on_own_form is not None and self.fine is self.on_own_form().ruler
+
+    @property
+    def fine_backward_is_exact(self) -> bool:
+        """A forward may keep float64 while its backward drops to float32."""
+        if self.runners.exact_backward is None:
+            case = replace(self.case, sizes=sweep.plainest(self.spec).sizes, values="normal")
+            plain = Sample(self.spec, case, self.oracle, runners=self.runners)
+            function, point, _, _ = (self if plain.outside_domain else plain)._gradient_ruler
+            self.runners.exact_backward = tolerance.effective_epsilon(function, point, self.case.rng("eps")) == EPS64
+        return self.runners.exact_backward
 
     @cached_property
     def _gradient_ruler(self) -> tuple[Function, Arrays, dict[str, np.ndarray], bool]:
         """Gradients as a function of the point and the upstream gradient, in float64 where that exists."""
-        for runner, point in ((self.ruler, self.ruler_point), (self.subject, self.point)):
-
-            def function(arrays: Arrays, runner: Runner = runner) -> Arrays:
-                return runner.gradients(arrays, arrays)
-
-            start = {**point, **self.upstream}
-            usable = runner is not self.subject and runner.layer.has_backward()
-            found = tolerance.attempt(function, start) if usable else {}
-            if usable and all(name in found and found[name].shape == g.shape for name, g in self.gradients.items()):
-                return function, start, {name: found[name] for name in self.gradients}, True
-        return function, start, self.gradients, False
-
-    @property
-    def expected_gradients(self) -> dict[str, np.ndarray] | None:
-        """From the float64 form's own backward, if it has one. Nothing here has verified it."""
-        _, _, results, exact = self._gradient_ruler
-        return results if exact else None
+        runner, point, found = self._fine or (self.subject, self.point, self.gradients)
+        results = {name: found[name] for name in self.gradients}
+        return lambda arrays: runner.gradients(arrays, arrays), {**point, **self.upstream}, results, bool(self._fine)
 
     @cached_property
     def gradient_allowed(self) -> dict[str, np.ndarray]:
         """The error that each element of `gradients` may have. It holds on standard-normal values only."""
         function, point, results, exact = self._gradient_ruler
         # A gradient that cancels to nothing still carries the rounding of the terms that cancelled.
-        floors = {name: max(rms(g), min(1.0, max(self.typical.values()))) for name, g in results.items()}
+        # Those of a mean over many elements are small in proportion.
+        term, count = min(1.0, max(self.typical.values())), sum(u.size for u in self.upstream.values())
+        floors = {name: max(rms(g), term * min(1.0, count / g.size)) for name, g in results.items()}
         return self._allowed(function, point, results, floors, {**self.point, **self.upstream}, exact)
 
     @cached_property
     def gradient_jumps(self) -> dict[str, np.ndarray]:
+        """How far each element may be off beyond `gradient_allowed`: through a kink, through values that a forward
+        saved rounded, or through a sum that the framework keeps in half precision."""
         function, point, results, _ = self._gradient_ruler
-        return tolerance.leaps(function, point, results, self.arithmetic.eps, self.case.rng("kinks"), False)
+        leaps = tolerance.leaps(function, point, results, self.arithmetic.eps, self.case.rng("kinks"), False)
+        gradients = functools.partial(self.subject.gradients, upstream=self.upstream)
+        jitter = tolerance.jitter(gradients, self.point, self.gradients, self.arithmetic.eps, self.case.rng("jitter"))
+        count = sum(u.size for u in self.upstream.values())
+        between = self._between_parts(lambda runner, point: runner.gradients(point, self.upstream))
+        for name, allowed in self.gradient_allowed.items():
+            leaps[name] = np.maximum(leaps[name], between.get(name, 0))
+            if name in self.batch_axes or name in self.half_summed:
+                noisy = np.minimum(jitter[name], _NOISE_LIMIT * allowed)
+                leaps[name] = np.maximum(leaps[name], np.where(noisy > allowed, noisy, 0))
+            if name in self.half_summed:
+                terms = max(count / results[name].size, self.batch_size or 1)
+                leaps[name] = np.maximum(leaps[name], allowed * (1 + terms**0.5 / 2))
+        return leaps
+
+    @cached_property
+    def half_summed(self) -> set[str]:
+        if "16" not in self.case.dtype:
+            return set()
+        layer, inputs, keywords = self.subject.prepare(self.point)
+        names = list(self.spec.arguments)
+        return {names[k] if isinstance(k, int) else weight_name(k) for k in layer.stock_gradients(*inputs, **keywords)}

@@ -5,15 +5,16 @@ import numpy as np
 from notebook_harness.checks.evidence import EXACT, Evidence, bound_on, spoken
 from notebook_harness.checks.sample import Sample
 from notebook_harness.checks.trial import Trial
-from notebook_harness.core import storage, values
+from notebook_harness.core import storage
 from notebook_harness.core.function import Function, as_layer
 from notebook_harness.core.layer import Layer, Saved
 from notebook_harness.core.result import Result, Table
 from notebook_harness.core.runner import Runner
 from notebook_harness.numerics.floats import as_type, finite, identical, is_float, rms, wide
 from notebook_harness.numerics.statistics import absolute_error
-from notebook_harness.numerics.tolerance import attempt
+from notebook_harness.numerics.tolerance import Arrays, attempt
 
+_REPEATS = 4
 _STORED_TYPES = {64: "float64", 32: "float32", 16: "float16", 8: "int8"}
 
 
@@ -46,19 +47,33 @@ def _round_trip(sample: Sample, layer: Layer) -> Layer:
 
 
 def _judge(sample: Sample, evidence: Evidence) -> None:
-    layer = values.layer_for(sample.spec, sample.case)  # as it was before any call moved its state
+    layer = sample.runners.unused(sample.case).layer  # as it was before any call moved its state
     if not sample.spec.rebuild:
         evidence.unverified += [f"serialization: {item} is not saved" for item in layer.save().unsaved]
-    loaded = Runner(_round_trip(sample, layer), sample.spec, sample.case.seed).forward(sample.inputs)
-    again = sample.subject.forward(sample.point)
-    for name, expected in sample.outputs.items():
+    held = _survives(sample, layer, sample.outputs, "after saving and loading, {subject} is {pattern}", evidence)
+    if held and sample.case.values == "normal" and layer.named_state():
+        # State that is left out may still have its starting value, so let a call move it first.
+        (used := sample.runners.unused(sample.case)).forward(sample.point)
+        expected = Runner(used.layer.with_arrays({}), sample.spec, sample.case.seed).forward(sample.inputs)
+        _survives(sample, used.layer, expected, "after a call, saving and loading, {subject} is {pattern}", evidence)
+
+
+def _survives(sample: Sample, layer: Layer, original: Arrays, headline: str, evidence: Evidence) -> bool:
+    loaded, held = Runner(_round_trip(sample, layer), sample.spec, sample.case.seed).forward(sample.inputs), True
+    for name, expected in original.items():
         # A layer that doesn't repeat its own bits, through float atomics say, can't be held to them.
-        bound = EXACT if identical(again[name], expected) and not _uses_atomics(evidence) else bound_on(sample, name, 2)
-        headline = "after saving and loading, {subject} is {pattern}"
-        if not evidence.compare(
-            sample, spoken(sample, name), loaded[name], expected, bound, "the original gives", headline
-        ):
+        exact = identical(loaded[name], expected) or (_repeats(sample, name) and not _uses_atomics(evidence))
+        bound, subject = EXACT if exact else bound_on(sample, name, 2), spoken(sample, name)
+        if not evidence.compare(sample, subject, loaded[name], expected, bound, "the original gives", headline):
             evidence.notes.append(f"Saved: {_inventory(layer.save())}. Something else shapes the output.")
+            held = False
+    return held
+
+
+def _repeats(sample: Sample, name: str) -> bool:
+    """On several copies, since a BLAS may round by where in memory its operands lie."""
+    copies = [sample.runners.unused(sample.case) for _ in range(_REPEATS)]
+    return all(identical(runner.forward(sample.point)[name], sample.outputs[name]) for runner in copies)
 
 
 def _uses_atomics(evidence: Evidence) -> bool:

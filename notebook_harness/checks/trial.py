@@ -7,12 +7,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
+from notebook_harness.checks import domain
 from notebook_harness.checks.oracle import Oracle, find_oracle, float64_form
 from notebook_harness.checks.runners import Runners
 from notebook_harness.checks.sample import Sample
 from notebook_harness.core import sweep
 from notebook_harness.core.case import Case
-from notebook_harness.core.inputs import BATCH
 from notebook_harness.core.result import Result
 from notebook_harness.core.spec import Spec
 from notebook_harness.cuda import session
@@ -21,6 +21,7 @@ from notebook_harness.numerics.tolerance import Arrays
 
 #: Options that a variant takes from the spec that holds it.
 _INHERITED = ("precision", "tolerance", "bitwise", "seed")
+_OTHER_EPSILON = "the layer seems to use its dtype's epsilon, so its float64 copy is another function; pass reference="
 
 
 class Trial:
@@ -39,6 +40,7 @@ class Trial:
             if variant.reference is not None:
                 float64_form(variant, variant.subject)
         self.cases, self.edge_cases = sweep.cases(spec), sweep.edge_cases(spec)
+        self._plainest = {c.variant + c.dtype: c.id for c in reversed(self.cases) if c.values == "normal"}
 
     def narrowed(self, cases: list[Case], in_a_hurry: bool = False) -> "Trial":
         """The same validation on other cases, with a launch log of its own."""
@@ -72,9 +74,16 @@ class Trial:
 
     @cached_property
     def _dropped(self) -> list[Sample]:
-        ran = [sample.case for sample in self._all_samples if not sample.oracle_error]
-        alone = len(self._all_samples) == 1
-        return [s for s in self._all_samples if s.outside_domain and not _is_accident(s, [s.case] if alone else ran)]
+        samples = self._all_samples
+        # The plainest case is judged whatever it shows, so a fault that is everywhere can't pass for an epsilon.
+        for sample in samples if len(samples) > 1 else ():
+            if (
+                sample.case.id != self._plainest.get(sample.case.variant + sample.case.dtype)
+                and not sample.outside_domain
+            ):
+                sample.outside_domain = _OTHER_EPSILON * domain.epsilon_follows_dtype(sample)
+        ran = [sample.case for sample in samples if not sample.oracle_error or len(samples) == 1]
+        return [sample for sample in samples if sample.outside_domain and not domain.is_accident(sample, ran)]
 
     @property
     def samples(self) -> list[Sample]:
@@ -93,16 +102,3 @@ class Trial:
             return shlex.join(words + ["--case", case] * bool(case) + ["--seed", str(seed)] * bool(seed))
         options = [f"checks=[{check!r}]", *[f"case={case!r}"] * bool(case), *[f"seed={seed}"] * bool(seed)]
         return f"nh.validate(..., {', '.join(options)})"
-
-
-def _is_accident(sample: Sample, ran: list[Case]) -> bool:
-    """A layer's own float64 copy may set the limits of its sizes. Between sizes that work, an exception is a crash."""
-    error, case = sample.oracle_error, sample.case
-    if error is None or (sample.oracle and sample.oracle.independent) or sample.subject.layer.is_refusal(error):
-        return False
-    others = [other.sizes for other in ran if other.variant == case.variant]
-    return case.values == "normal" and all(
-        any(sizes[name] <= size for sizes in others) and any(sizes[name] >= size for sizes in others)
-        for name, size in case.sizes.items()
-        if name != BATCH
-    )

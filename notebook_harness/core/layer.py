@@ -136,6 +136,11 @@ class Layer:
         """Whether a pullback holds all that it needs. A `backward` may rely on the last `forward` instead."""
         return type(self).vjp is not Layer.vjp and all(child.has_own_pullback() for _, child in self._children())
 
+    def stock_gradients(self, *inputs: Any, **keywords: Any) -> set[int | str]:
+        """Inputs by position, and weights by name, whose gradients a framework's own kernels add up. Those may do
+        so in half precision, which is not the fault of the layer's author."""
+        return set()
+
     def known_failures(self) -> dict[str, str]:
         """Checks that this layer fails by design, with the reasons."""
         return {check: why for _, child in self._children() for check, why in child.known_failures().items()}
@@ -153,6 +158,11 @@ class Layer:
         """A copy with its in-place options turned off, if it has any that are on."""
         return None
 
+    def roughened(self, step: float, rng: np.random.Generator) -> Layer | None:
+        """A copy in which each part's output is multiplied by 1 + step·U(−1, 1), as storing it would. None if there
+        are no parts."""
+        return None
+
     def placed(self, neighbours: Sequence[object]) -> Layer:
         """This layer, on the device of the given examples or layers, if it has no device of its own."""
         return self
@@ -166,6 +176,10 @@ class Layer:
     def frozen_weights(self) -> set[str]:
         own = {name for name in self.named_weights() if {name, name.partition(".")[0]} & set(self.frozen)}
         return own | {f"{path}.{name}" for path, child in self._children() for name in child.frozen_weights()}
+
+    def frozen_elements(self) -> dict[str, np.ndarray]:
+        """Masks of the elements of trainable weights that get no gradient by design, such as a padding row."""
+        return {f"{p}.{name}": mask for p, child in self._children() for name, mask in child.frozen_elements().items()}
 
     def with_arrays(self, arrays: Mapping[str, np.ndarray]) -> Self:
         """A copy with some weights or state replaced. It shares nothing that a call could change."""

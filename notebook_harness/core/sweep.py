@@ -147,7 +147,7 @@ def _variant_cases(spec: Spec, variant: str, dtypes: list[str] | None) -> Iterat
         last = [name for name in spec.size_names if name != BATCH][-1:]
         spanning = [sizes for name in last for sizes in swept if base[name] < sizes[name] <= _SPANNING_SIZE]
         for sizes in spanning[-1:] if far else ():
-            yield replace(plain, sizes=sizes, values="scale10" if "16" in dtype else "scale100")
+            yield replace(plain, sizes=sizes, values="scale10" if "16" in dtype else "scale1000")
 
 
 def _starting_sizes(spec: Spec, batch: int, others: tuple[int, ...]) -> dict[str, int]:

@@ -105,7 +105,10 @@ def untrained_state(spec: Spec, layer: Layer) -> dict[str, np.ndarray]:
         return {}
     reference = as_layer(spec.reference, "reference")
     signature = reference.signature() if isinstance(reference, Function) else None
-    taken = {name.replace(".", "_") for name in (signature.parameters if signature else reference.named_state())}
+    taken = {
+        name.replace(".", "_")
+        for name in (signature.parameters if signature else (*reference.named_state(), *reference.stateful))
+    }
     state = {name: array for name, array in layer.named_state().items() if name.replace(".", "_") in taken}
     plain = {n: a for n, a in state.items() if is_float(a.dtype) and a.size > 1 and (not a.any() or (a == 1).all())}
     saved = layer.save().arrays if plain else {}

@@ -7,7 +7,8 @@ import numpy as np
 from notebook_harness.numerics.floats import norm, wide
 
 #: How far values may scatter, as a share of their effect, and still count as one constant.
-_SPREAD = 5e-3
+_SPREAD, _ROUGH_SPREAD = 5e-3, 0.1
+_ENOUGH = 8
 
 
 def describe(got: np.ndarray, expected: np.ndarray, wrong: np.ndarray, sizes: Mapping[str, int] | None = None) -> str:
@@ -29,17 +30,20 @@ def how(got: np.ndarray, expected: np.ndarray, sizes: Mapping[str, int] | None =
         return "zero"
     if got.size > 2:
         with np.errstate(all="ignore"):
-            factor, offset = _constant(got / expected, 1), _constant(got - expected, 0)
-        if factor is not None:
+            (factor, scatter), (offset, offset_scatter) = _constant(got / expected, 1), _constant(got - expected, 0)
+        if scatter < _SPREAD:
             return f"off by a constant factor of {factor:.6g}{_named(factor, sizes or {})}"
-        if offset is not None:
+        if offset_scatter < _SPREAD:
             return f"off by a constant {offset:+.4g}"
+        if scatter < _ROUGH_SPREAD and got.size >= _ENOUGH:
+            return f"off by a constant factor of about {factor:.3g}"
     return "wrong"
 
 
-def _constant(values: np.ndarray, neutral: float) -> float | None:
-    middle = float(np.median(values))
-    return middle if np.quantile(np.abs(values - middle), 0.75) < _SPREAD * abs(middle - neutral) else None
+def _constant(values: np.ndarray, neutral: float) -> tuple[float, float]:
+    """The median, and the scatter round it as a share of its distance from `neutral`."""
+    middle = np.median(values)
+    return float(middle), float(np.quantile(np.abs(values - middle), 0.75) / np.abs(middle - neutral))
 
 
 def _named(factor: float, sizes: Mapping[str, int]) -> str:

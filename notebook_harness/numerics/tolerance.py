@@ -15,11 +15,13 @@ _TRIALS = 3
 #: Roundings allowed for at the storage precision, and at the accumulator's before any sum.
 _ROUNDINGS = 4
 #: A step near float64's epsilon would itself be rounded away, so take this one and scale the response.
-_SMALLEST_STEP = 2.0**-36
+SMALLEST_STEP = 2.0**-36
 #: Nudges that look for jumps, in epsilons. In half precision the large ones bend everything, and blur small jumps.
 _JUMP_STEPS = (16, 16, 16, 4, 4, 2)
 #: A jump is at least this many epsilons of the result's rms. It excuses an error of a few times its height.
 _JUMP_SIZE, _JUMP_REACH = 1000, 4
+_JITTER_TRIALS, _JITTER_STEP, _JITTER_SAFETY = 5, 2, 3
+_SOURCE_SHARE, _SOURCE_STEP, SHORT_SUM = 1 / 16, 2.0**-10, 256
 
 
 @dataclass(frozen=True)
@@ -90,12 +92,39 @@ def conditioning(
     function: Function, point: Arrays, results: Arrays, step: float, rng: np.random.Generator
 ) -> dict[str, np.ndarray]:
     """How far each result moves, per unit of relative change in the point."""
-    step = max(step, _SMALLEST_STEP)
+    step = max(step, SMALLEST_STEP)
     response = {name: np.zeros(value.shape) for name, value in results.items()}
     for _ in range(_TRIALS):
         for name, value in _nearby(function, nudged(point, step, rng), results).items():
             response[name] = np.maximum(response[name], np.abs(finite(value - wide(results[name]))) / step)
     return response
+
+
+def jitter(
+    function: Function, point: Arrays, results: Arrays, eps: float, rng: np.random.Generator
+) -> dict[str, np.ndarray]:
+    """A bound on the noise in each result, from how it bends under nudges of an ulp or two. A formula's error is
+    smooth, and adds nothing to this."""
+    noise = {name: np.zeros(value.shape) for name, value in results.items()}
+    for _ in range(_JITTER_TRIALS):
+        seed = rng.integers(2**32)
+        above, below = (
+            _nearby(function, nudged(point, sign * _JITTER_STEP * eps, np.random.default_rng(seed)), results)
+            for sign in (1, -1)
+        )
+        for name, value in results.items():
+            noise[name] = np.maximum(noise[name], np.abs(finite(above[name] + below[name] - 2 * wide(value))))
+    return {name: _JITTER_SAFETY * value for name, value in noise.items()}
+
+
+def few_sources(function: Function, point: Arrays, results: Arrays, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """The results that don't move when a random few of the point's elements do. Each comes from no more than
+    `SHORT_SUM` of them, but for a chance of 1e-7."""
+    moved = nudged(point, _SOURCE_STEP, rng)
+    sparse = {name: np.where(rng.random(x.shape) < _SOURCE_SHARE, moved[name], x) for name, x in point.items()}
+    found = attempt(function, sparse)
+    usable = {name: value for name, value in results.items() if name in found and found[name].shape == value.shape}
+    return {name: found[name] == value if name in usable else np.zeros((), bool) for name, value in results.items()}
 
 
 def near_jumps(

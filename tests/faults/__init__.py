@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import notebook_harness as nh
 
+ROWS = [("batch", "n")]
+
 
 @dataclass(frozen=True)
 class Planted:
@@ -18,6 +20,7 @@ class Planted:
 
 
 _PLANTED: list[Planted] = []
+_RIGHT: dict[str, Callable[[], nh.Spec]] = {}
 
 
 def planted(check, says):
@@ -28,8 +31,23 @@ def planted(check, says):
     return add
 
 
-def all_planted():
+def right(build):
+    """Marks correct code that other tools fail. It must be ok with no option set."""
+    _RIGHT[build.__name__] = build
+    return build
+
+
+def _load():
     for module in pkgutil.iter_modules(__path__):
         if not module.name.startswith("test_"):
             importlib.import_module(f"{__name__}.{module.name}")
+
+
+def all_planted():
+    _load()
     return list(_PLANTED)
+
+
+def all_right():
+    _load()
+    return dict(_RIGHT)
