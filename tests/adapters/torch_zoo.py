@@ -111,8 +111,9 @@ ZOO = {name: (getattr(nn, name), ROWS) for name in ACTIVATIONS} | {
     "TripletMarginLoss": (nn.TripletMarginLoss, FEATURES * 3),
 }
 
-#: Where torch's CPU kernel is truly wrong, by module and dtype. test_torch_zoo.py shows each fault on its own.
-KNOWN = {}
+DTYPES = ("float32", "float16", "bfloat16")
+#: A gradient counts as really compared if a relative fault of this size would have shown, in the tested dtype.
+SHOWN = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.25}
 
 
 def spec(name, dtype, seed=0):
@@ -120,10 +121,21 @@ def spec(name, dtype, seed=0):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         module = build()
-    return nh.Spec(module, inputs, dtypes=[dtype], seed=seed, expect=KNOWN.get((name, dtype), {}))
+    return nh.Spec(module, inputs, dtypes=[dtype], seed=seed)
 
 
 def compared_gradients(report):
-    """The smallest relative fault in a gradient of the tested dtype that would have shown; inf if none would."""
-    comparisons = [c for c in report["differential"].comparisons if "float64" not in c.subject]
-    return min((c.sensitivity for c in comparisons if c.sensitivity is not None), default=np.inf)
+    """The smallest relative fault that would have shown, in the gradient for which that is largest."""
+    best = {}
+    for comparison in report["differential"].comparisons:
+        if "float64" not in comparison.subject and comparison.sensitivity is not None:
+            target = comparison.subject.removesuffix(", probed")
+            best[target] = min(best.get(target, np.inf), comparison.sensitivity)
+    return max(best.values(), default=np.inf)
+
+
+def problem(report):
+    if not report.ok or report["differential"].status != "passed":
+        return "\n".join(map(str, report.failures or [report["differential"]]))
+    weak = compared_gradients(report) > SHOWN[report.spec.tested_dtypes[0]]
+    return f"a gradient's fault shows only from {compared_gradients(report):.1g}" if weak else ""

@@ -283,3 +283,18 @@ def loading_transposes_a_square_weight(faulty):
     module = seeded(lambda: nn.Linear(4, 4))
     module.register_load_state_dict_pre_hook(transpose)
     return nh.Spec(module, [("batch", 4)])
+
+
+@planted("differential", r"gradient of input 1 is")
+def handwritten_bias_gradient_is_summed_in_float16(faulty):
+    class AddBias(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, bias):
+            return x + bias
+
+        @staticmethod
+        def backward(ctx, grad):
+            running = grad.numpy().cumsum(0, dtype=None if faulty else "float64")
+            return grad, torch.from_numpy(running[-1:].sum(0)).to(grad.dtype)
+
+    return nh.Spec(nh.from_torch(AddBias), [("batch", 24), (24,)], dtypes=["float16"])

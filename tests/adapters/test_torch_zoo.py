@@ -1,0 +1,22 @@
+"""Each module runs in one dtype here. benchmarks/torch_modules.py runs every dtype, on ten seeds."""
+
+import itertools
+
+import pytest
+import torch
+
+import notebook_harness as nh
+from tests.adapters import torch_zoo
+
+
+@pytest.mark.parametrize(("name", "dtype"), list(zip(torch_zoo.ZOO, itertools.cycle(torch_zoo.DTYPES))))
+def test_a_stock_module_is_ok_with_its_gradients_compared(name, dtype):
+    assert not torch_zoo.problem(nh.validate(torch_zoo.spec(name, dtype)))
+
+
+def test_torch_sums_a_weight_gradient_in_half_precision_and_the_report_says_so():
+    table = torch.nn.Embedding(1, 1, dtype=torch.bfloat16)
+    table(torch.zeros(1000, dtype=torch.long)).sum().backward()
+    assert table.weight.grad.item() == 256  # not 1000
+    report = nh.validate(torch_zoo.spec("Embedding", "bfloat16"), checks=["differential"])
+    assert any("sums that torch keeps in half precision" in note for note in report["differential"].notes)
