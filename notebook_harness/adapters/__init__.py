@@ -4,6 +4,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from notebook_harness.adapters.compile_check import check_compile
+from notebook_harness.checks import CHECKS, Check
 from notebook_harness.core.function import ADAPTERS, FUNCTION_ADAPTERS
 from notebook_harness.core.layer import Layer
 from notebook_harness.errors import UsageError
@@ -31,5 +33,6 @@ def _torch_layer(thing: Any) -> Layer | None:
     return from_torch(thing) if isinstance(thing, torch.nn.Module) or is_apply or is_torchs_own else None
 
 
+CHECKS["compile"] = Check("compile", "Compilation", check_compile, on_request=True)
 ADAPTERS.append(_torch_layer)
 FUNCTION_ADAPTERS.append(lambda function: from_torch(function) if "torch" in sys.modules else None)
