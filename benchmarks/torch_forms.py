@@ -22,10 +22,10 @@ def _pool(pool, layer, data, **options):
     return pool(_padded(layer, data), layer.pool_size, layer.strides) / pool(counted, layer.pool_size, layer.strides)
 
 
-def _conv2d(layer, data, weight):
+def _conv2d(layer, data, weight, bias):
     if len(_pair(layer.padding)) == 2:
-        return F.conv2d(data, weight, None, layer.strides, layer.padding, layer.dilations, layer.groups)
-    return F.conv2d(_padded(layer, data), weight, None, layer.strides, 0, layer.dilations, layer.groups)
+        return F.conv2d(data, weight, bias, layer.strides, layer.padding, layer.dilations, layer.groups)
+    return F.conv2d(_padded(layer, data), weight, bias, layer.strides, 0, layer.dilations, layer.groups)
 
 
 def _dilation2d(layer, data, weight):

@@ -22,6 +22,10 @@ template <typename T> using Wide = typename Widened<T>::type;
 
 template <typename T> __device__ Wide<T> widen(T value) { return static_cast<Wide<T>>(value); }
 
+template <typename T> __device__ Wide<T> optional(const T* values, Index i, Wide<T> absent) {
+  return values ? widen(values[i]) : absent;
+}
+
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffffu;
 

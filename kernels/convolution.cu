@@ -1,5 +1,5 @@
 // conv2d as an implicit matrix product, one per group.
-// data is [batch, groups * in, H, W], weight is [groups * out, in, KH, KW].
+// data is [batch, groups * in, H, W], weight is [groups * out, in, KH, KW], and bias may be null.
 
 #include "tiles.cuh"
 #include "window.cuh"
@@ -20,14 +20,15 @@ __device__ Wide<T> patch(const T* data, const Window& w, const Channels& c, int 
 
 // Positions are the product's columns, so that a warp reads and writes along an image's rows.
 template <typename T>
-__global__ void conv2d_forward(T* out, const T* data, const T* weight, Window w, Channels c, Index batch) {
+__global__ void conv2d_forward(T* out, const T* data, const T* weight, const T* bias, Window w, Channels c, Index batch) {
   Index positions = batch * w.outputs(), depth = c.in * w.taps();
   int group = tiled_problem(c.out, positions);
   tiled_product<Wide<T>>(
       c.out, positions, depth, [&](int channel, int k) { return widen(weight[(group * c.out + channel) * depth + k]); },
       [&](int k, Index position) { return patch(data, w, c, group, position, k); },
       [&](int channel, Index position, Wide<T> sum) {
-        out[c.out_plane(position / w.outputs(), group, channel) * w.outputs() + position % w.outputs()] = T(sum);
+        out[c.out_plane(position / w.outputs(), group, channel) * w.outputs() + position % w.outputs()] =
+            T(sum + optional(bias, group * c.out + channel, 0));
       });
 }
 

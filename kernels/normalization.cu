@@ -2,10 +2,6 @@
 
 #include "teams.cuh"
 
-template <typename T> __device__ Wide<T> optional(const T* values, Index i, Wide<T> absent) {
-  return values ? widen(values[i]) : absent;
-}
-
 template <typename V> struct Moments {
   V mean, variance;
 

@@ -87,7 +87,7 @@ def _read(path: Path) -> list[_StoredPair]:
         name = str(entry.get("name", f"pair {number}"))
         try:
             pairs.append(_pair(str(path), name, entry))
-        except UsageError as error:
+        except TypeError as error:  # a UsageError, or an attribute that a network's node doesn't take
             raise UsageError(f"{path}, {name}: {error}") from None
     return pairs
 
@@ -146,7 +146,8 @@ def _metric_runs(attrs: dict[str, Any], inputs: Outputs) -> dict[str, Callable[[
 def _layer_runs(op: str, attrs: dict[str, Any], inputs: Outputs, dtype: np.dtype) -> dict[str, Callable[[], Outputs]]:
     make: Any = CATALOGUE[op]
     fields = inspect.signature(make).parameters
-    _check_keys(f"attribute of {op}:", attrs, (), tuple(fields))
+    if not any(field.kind is field.VAR_KEYWORD for field in fields.values()):
+        _check_keys(f"attribute of {op}:", attrs, (), tuple(fields))
     # Weights and statistics may stand among the attributes or the inputs.
     arrays = {name for name, field in fields.items() if "ndarray" in str(field.annotation)}
     held = {name: _input(name, value, dtype) for name, value in attrs.items() if name in arrays and value is not None}

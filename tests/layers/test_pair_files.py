@@ -32,7 +32,6 @@ def test_every_golden_case_holds(root):
     paths = sorted((root.parent / "shared" / "golden").glob("*.json"))
     if not paths:
         pytest.skip("the golden values are not beside this checkout")
-    paths = [path for path in paths if path.stem in (*nh.layers.CATALOGUE, "error_metric")]
     count = sum(len(json.loads(path.read_bytes())) for path in paths)
     report = check_pair_files(paths)
     assert report.ok, report
@@ -98,6 +97,7 @@ def test_sampled_rows_can_fail(check):
         ([{**DENSE, "op": "dence"}], "by hand: unknown op 'dence'. Did you mean 'dense'"),
         ([{**DENSE, "attributes": {}}], "unknown key 'attributes'"),
         ([{**DENSE, "attrs": {"unit": 2}}], "Did you mean 'units'"),
+        ([{**DENSE, "op": "get_valid_counts_nms", "attrs": {"topk": 2}}], "by hand: .*'topk'"),
         ([{**DENSE, "expected": {}}], "expected must be an object"),
         ([{**DENSE, "expected": {"y": 1}}], "unknown output 'y'"),
         ([{**DENSE, "rtol": "1e-5"}], "rtol must be a number"),
@@ -117,3 +117,10 @@ def test_a_files_pairs_can_be_attached_to_a_spec():
     shapes = [("batch", "k"), ("units", "k")]
     for layer, status in ((lambda x, w: x @ w.T, "passed"), (lambda x, w: 2 * x @ w.T, "failed")):
         assert nh.validate(layer, shapes, pairs=[DENSE], checks=["pairs"])["pairs"].status == status
+
+
+@pytest.mark.parametrize(("stored", "status", "words"), [(11, 0, "1 of 1 pair held"), (12, 1, "0 of 1 pair held")])
+def test_the_command_needs_no_target(command, tmp_path, stored, status, words):
+    (tmp_path / "pairs.json").write_text(json.dumps([{**DENSE, "expected": {"out": [[stored, 0.5]]}}]))
+    done = command("check", "--pairs", tmp_path / "pairs.json")
+    assert (done.returncode, words in done.stdout) == (status, True), done.stdout + done.stderr
