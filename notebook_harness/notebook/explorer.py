@@ -42,7 +42,7 @@ class Explorer(widgets.VBox):
         if not results:
             super().__init__([head, widgets.HTML(tag("p", "No case failed, so there is nothing to explore."))])
             return
-        super().__init__([head, _row(self.check, self.case), self.diagnosis, self._viewer, self.source])
+        super().__init__([head, _row(self.check, self.case), self.diagnosis, self.source, self._viewer])
         self._on(self.check, self._choose_check)
         self._on(self.case, self._choose_case)
         self._on(self.array, self._choose_array)
@@ -153,11 +153,6 @@ class Explorer(widgets.VBox):
         if not self._arrays:
             return
         index = self.index
-        figures = (
-            f"{name} {float(array[index]):.{3 if name == tensors.ERROR else 9}g}"
-            for name, array in self._arrays.items()
-        )
-        self.values.value = join([tag("b", f"at {list(index)}"), f": {', '.join(figures)}"])
         axes = (self.rows.value, self.columns.value) if len(index) > 1 else tuple(range(len(index)))
         cut = tuple(slice(None) if axis in axes else position for axis, position in enumerate(index))
         order = np.argsort(np.argsort(axes))
@@ -165,6 +160,11 @@ class Explorer(widgets.VBox):
         *_, row, column = 0, 0, *(index[axis] for axis in axes)
         *_, down, across = "", "", *(f"axis {axis}" for axis in axes)
         self.picture.value = tensors.heat_maps(planes, (row, column), (down, across))
+        figures = (
+            f"{name} {float(array[index]):.{3 if name == tensors.ERROR else 9}g}"
+            for name, array in self._arrays.items()
+        )
+        self.values.value = join([tag("b", f"at {list(index)}"), f": {', '.join(figures)}"])
 
 
 def _rank(result: Result) -> tuple[bool, bool]:

@@ -68,6 +68,7 @@ class Failure:
         """
         from notebook_harness.validation.validate import run
 
+        __tracebackhide__ = True
         if self.spec is None:
             raise UsageError("this report has no layer to run, as it was loaded from a file: use its rerun line")
         spec = replace(self.spec, checks=[self.check], require=(), expect={}, case=self._runnable_case(self.spec))

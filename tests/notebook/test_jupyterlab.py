@@ -64,12 +64,12 @@ def lab(browser, tmp_path):
     folders = {f"JUPYTER_{kind}_DIR": str(own / kind) for kind in ("CONFIG", "DATA", "RUNTIME")}
     with started("jupyterlab", *options, cwd=tmp_path, log=tmp_path / "log", IPYTHONDIR=str(own), **folders) as server:
         about = wait_for(lambda: [text for path in own.glob("RUNTIME/jpserver-*.json") if (text := path.read_text())])
-        page = browser.new_page(viewport={"width": 1400, "height": 2400})
+        page = browser.new_page(viewport={"width": 1400, "height": 2000})
         page.set_default_timeout(PATIENCE * 1000)
         expect.set_options(timeout=PATIENCE * 1000)
         page.goto(f"{json.loads(about[0])['url']}lab/tree/work.ipynb?token={token}")
-        page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]").wait_for()
         try:
+            page.get_by_text("| Idle").wait_for()
             yield Lab(page)
         finally:
             for process in psutil.Process(server.pid).children(recursive=True):
@@ -77,8 +77,8 @@ def lab(browser, tmp_path):
                     process.kill()
 
 
-def test_a_kernel_is_written_explored_debugged_and_fixed(lab, tmp_path):
-    lab.run(0, "%load_ext notebook_harness")
+def test_a_kernel_is_written_explored_debugged_and_fixed(lab):
+    expect(lab.run(0, "%load_ext notebook_harness\n6 * 7")).to_contain_text("42")
     expect(lab.run(1, KERNEL.format("y[i] = oops;"))).to_contain_text(re.compile(r'<source>:4: error.*"oops"'))
     expect(lab.run(1, KERNEL.format("y[i] = 2 * x[i];"))).to_contain_text("Compiled twice")
     lab.run(2, LAYER)
@@ -86,7 +86,6 @@ def test_a_kernel_is_written_explored_debugged_and_fixed(lab, tmp_path):
     explorer = lab.run(4, "report.explore()")
     explorer.get_by_label("check").select_option("gpu (failed)")
     expect(explorer.locator("pre b")).to_have_text(re.compile(r"▶\s+4\s+y\[i\] = 2 \* x\[i\];"))
-    lab.page.screenshot(path=tmp_path / "kernel.png")
 
     lab.run(1, KERNEL.format("if (i < n) y[i] = i == 22 ? 7 : 2 * x[i];"))
     expect(lab.run(3)).to_contain_text("1 passed, 1 failed")
@@ -102,11 +101,11 @@ def test_a_kernel_is_written_explored_debugged_and_fixed(lab, tmp_path):
     explorer.get_by_role("button", name="Jump to worst").click()
     expect(explorer.locator("b", has_text="at [1, 1, 2]")).to_be_visible()
     wait_for(lambda: picture.evaluate("image => image.naturalWidth") > 900)
-    lab.page.screenshot(path=tmp_path / "explorer.png")
 
     expect(lab.run(4, "report.failure().rerun()")).to_contain_text("AssertionError: reference  FAILED")
     debugger = lab.run(5, "%debug")
     for typed, answer in (("p y.flat[22] * 6", "42.0"), ("quit", "quit")):
+        expect(debugger.locator("input")).to_have_count(1)
         debugger.locator("input").fill(typed)
         debugger.locator("input").press("Enter")
         expect(debugger).to_contain_text(answer)
