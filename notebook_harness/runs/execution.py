@@ -68,6 +68,7 @@ def execute(job: Job, abandoned: Callable[[], bool] | None = None) -> Outcome:
         scratch, stem = Path(folder), job.stem or safe_stem(job.name)
         saved, notes, beside = scratch / "executed.ipynb", scratch / "journal", scratch / "files"
         variables = {**job.environment, journal.VARIABLE: str(notes), REPORT_VARIABLE: f"{beside / stem}.ipynb"}
+        variables["PYDEVD_DISABLE_FILE_VALIDATION"] = "1"  # or the kernel opens with a warning about its debugger
         guard = Guard(scratch, job.limits, variables)
         with _stopping_when(abandoned, guard):
             template = shipped("templates") / job.template
@@ -99,7 +100,7 @@ def _crash_report(summary: Summary, partial: Any, printed: str = "") -> Outcome:
         log.out(printed)
     if partial:
         export.drop_summaries(partial)  # or the notebook would still load as the verdict from before the crash
-        log.h2("The notebook, as far as it got")
+        log.p("What follows is the notebook, as far as it got. Its .ipynb file can be run again.")
     notebook = log.to_notebook()
     if partial:
         partial.cells[:0] = notebook.cells

@@ -18,6 +18,7 @@ from notebook_harness.validation.frames import is_users
 DEFAULT_SECONDS = 600
 #: Room for a `print` left in a layer that is called thousands of times.
 _OUTPUT_BYTES = 16 * 2**20
+_LINES_SHOWN, _LINE_WIDTH = 12, 160
 _FRAME = re.compile(r'^  File "(.+)", line (\d+) in (.+)$', re.MULTILINE)
 
 
@@ -63,14 +64,20 @@ class Guard:
         """Once the guard has ended: why, with the user's last line if Python could tell. Empty if it was dismissed."""
         if not (cause := self._read(guard.CAUSE)):
             return ""
-        stack = self.last_output().partition("Fatal Python error")[2].partition("Current thread")[2]
-        for file, line, function in _FRAME.findall(stack.partition("\n\n")[0]):
+        for file, line, function in _FRAME.findall(self._printed_and_stack()[1]):
             if is_users(file):
                 return f"{cause}, in {function} at {Path(file).name}:{line}"
         return cause
 
     def last_output(self) -> str:
-        return self._read(guard.LAST_OUTPUT)
+        """The last lines printed, and after a fatal signal the innermost calls."""
+        printed, stack = (text.strip("\n").splitlines() for text in self._printed_and_stack())
+        return "\n".join(line[:_LINE_WIDTH] for line in (*printed[-_LINES_SHOWN:], *stack[:_LINES_SHOWN]))
+
+    def _printed_and_stack(self) -> tuple[str, str]:
+        printed, _, dump = self._read(guard.LAST_OUTPUT).partition("Fatal Python error")
+        stack = re.search(r"^Current thread.*\n((?:  .*\n?)*)", dump, re.MULTILINE)
+        return printed, f"Calls, the most recent first:\n{stack[1]}" if stack else ""
 
     def _read(self, name: str) -> str:
         path = self.folder / name

@@ -1,9 +1,10 @@
 """Cases that failed on earlier nights: how they are remembered, and run again."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from notebook_harness.core import sweep
 from notebook_harness.core.case import Case
 from notebook_harness.core.result import Result, Status, Table
 from notebook_harness.core.spec import Spec
@@ -24,36 +25,69 @@ class Replay(NamedTuple):
     seed: int
 
 
+class _Outcome(NamedTuple):
+    replay: Replay
+    status: Status
+    headline: str
+    #: Of the run that this case was part of.
+    result: Result | None = None
+
+
 def with_replays(report: Report, stored: Sequence[Sequence[Any]]) -> Report:
     """A replayed case that still fails makes its check fail."""
-    assert report.spec is not None
-    replays, results = [Replay(*item) for item in stored], []
+    if not stored or report.spec is None:
+        return report
+    replays, covered = [Replay(*item) for item in stored], report.spec.subject.covering(report.spec)
+    results = []
     for result in report.results:
-        mine = [replay for replay in replays if replay.check == result.check]
-        outcomes = [(replay, _run(replay, report.spec, report.device, report.summary.target)) for replay in mine]
+        by_seed: dict[int, list[Replay]] = {}
+        for replay in replays:
+            if replay.check == result.check:
+                by_seed.setdefault(replay.seed, []).append(replay)
+        outcomes = [outcome for group in by_seed.values() for outcome in _replay(group, report, covered)]
         results.append(_merged(result, outcomes) if outcomes else result)
     report.summary = replace(report.summary, results=tuple(results))
     return report
 
 
-def _run(replay: Replay, spec: Spec, device: str | None, target: str) -> Result:
-    try:
-        narrowed = replace(spec, checks=[replay.check], require=(), case=replay.case, seed=replay.seed)
-        return run(narrowed, device, target)[replay.check]
-    except UsageError as error:
-        return Result(replay.check, Status.SKIPPED, f"the spec has changed: {error}")
+def _replay(group: list[Replay], report: Report, covered: Spec) -> Iterator[_Outcome]:
+    """Of one check and seed. They run together, which is quicker, and then alone if the check passed one over."""
+
+    def attempt(**cases: Any) -> Result:
+        assert report.spec is not None
+        check, _, seed = group[0]
+        spec = replace(report.spec, checks=[check], require=(), seed=seed, **cases)
+        return run(spec, report.device, report.summary.target)[check]
+
+    fitting, ordinary = [], []
+    for replay in group:
+        try:
+            ordinary += sweep.cases(replace(covered, case=replay.case))  # an edge case gives none, and may be refused
+            fitting.append(replay)
+        except UsageError as error:
+            yield _Outcome(replay, Status.SKIPPED, f"the spec has changed: {error}")
+    together = attempt(cases=[case.id for case in ordinary]) if len(ordinary) > 1 else None
+    reached = {f.case for f in together.findings} | {c.case for c in together.comparisons} if together else set()
+    for replay in fitting:
+        if not together or replay.case not in reached:
+            alone = attempt(case=replay.case)
+            yield _Outcome(replay, alone.status, alone.headline * (alone.status != Status.PASSED), alone)
+        elif findings := [finding for finding in together.findings if finding.case == replay.case]:
+            worst = min(findings, key=lambda finding: (bool(finding.known), finding.status not in _FAILING))
+            yield _Outcome(replay, Status.XFAILED if worst.known else worst.status, worst.headline, together)
+        else:
+            yield _Outcome(replay, Status.PASSED, "", together)
 
 
-def _merged(result: Result, outcomes: list[tuple[Replay, Result]]) -> Result:
-    rows = [(replay.case, str(replay.seed), str(found.status), found.headline) for replay, found in outcomes]
-    rows.sort(key=lambda row: row[2] not in _FAILING)
-    result = replace(result, tables=(*result.tables, Table(_TITLE, ("case", "seed", "status", "finding"), tuple(rows))))
-    failing = [found for _, found in outcomes if found.status in _FAILING]
-    if not failing or result.status in _FAILING:
+def _merged(result: Result, outcomes: list[_Outcome]) -> Result:
+    outcomes.sort(key=lambda outcome: outcome.status not in _FAILING)
+    rows = tuple((o.replay.case, str(o.replay.seed), str(o.status), o.headline) for o in outcomes)
+    result = replace(result, tables=(*result.tables, Table(_TITLE, ("case", "seed", "status", "finding"), rows)))
+    first = next((o.result for o in outcomes if o.result and o.result.status in _FAILING), None)
+    if first is None or result.status in _FAILING:
         return result
-    first = failing[0]
-    count = f"tonight's cases found nothing, but {len(failing)} of {len(outcomes)} from earlier nights still fail"
-    return replace(result, status=first.status, message=f"{first.message}\n{count}", part=first.part)
+    message = f"{first.message}\ntonight's cases found nothing, but cases from earlier nights still fail"
+    return replace(result, status=first.status, message=message, part=first.part)
 
 
 def remembered(stored: Sequence[Replay], summary: Summary) -> list[Replay]:

@@ -84,7 +84,7 @@ class Failure:
     def _runnable_case(self, spec: Spec) -> str | None:
         """A stored pair, for one, is no case of the sweep."""
         try:
-            Trial(replace(spec, case=self.case))
+            Trial(spec.subject.covering(replace(spec, case=self.case)))
         except UsageError:
             return spec.case
         return self.case
@@ -93,7 +93,7 @@ class Failure:
         """Where the user's `forward`, or for a wrong gradient their `backward`, returns on this case."""
         if not spec.case:
             return []
-        sample, stops = Trial(spec).sample(Case.parse(spec.case, spec.seed)), list[_Stop]()
+        sample, stops = Trial(spec.subject.covering(spec)).sample(Case.parse(spec.case, spec.seed)), list[_Stop]()
         caller = sys._getframe()
 
         def note(frame: FrameType, event: str, _: Any) -> None:

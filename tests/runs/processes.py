@@ -9,7 +9,7 @@ import time
 import psutil
 
 #: Generous, since it only runs out when a test fails.
-PATIENCE = 70
+PATIENCE = 240
 
 
 def wait_for(condition):

@@ -41,10 +41,10 @@ class Change:
     #: Empty for a change in the whole run.
     target: str = ""
     layer: str = ""
-    check: str = ""
+    checks: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        where = ", ".join(filter(None, (self.layer, self.check)))
+        where = f"{self.layer} ({', '.join(self.checks)})" if self.checks else self.layer
         return ": ".join(filter(None, (self.kind, where, self.detail)))
 
 
@@ -57,7 +57,10 @@ def find_changes(history: Sequence[RunDigest]) -> list[Change]:
         listed = [*_statuses(layer, past), *_errors(layer, past), *_slowdowns(layer, past)]
         if earlier and target not in earlier[-1].layers and layer.ok:
             listed.append((Kind.NEW, "", "back after a run without it" if past else "its first run"))
-        found += [Change(kind, detail, target, layer.name, check) for kind, check, detail in listed]
+        alike: dict[tuple[Kind, str], list[str]] = {}  # one fault often shows in many checks
+        for kind, check, detail in listed:
+            alike.setdefault((kind, detail), []).extend(filter(None, [check]))
+        found += [Change(kind, detail, target, layer.name, tuple(checks)) for (kind, detail), checks in alike.items()]
     if earlier:
         found += [*_gone(earlier[-1], now), *_versions(earlier[-1], now)]
     return sorted(found, key=lambda change: list(Kind).index(change.kind))
@@ -83,7 +86,7 @@ def _transition(name: str, old: CheckDigest | None, new: CheckDigest | None) -> 
     if new.status == was:
         return None
     if new.status.is_failure:
-        return Kind.FAILING, f"{new.status}{f', was {was}' * bool(was)}: {new.headline}"
+        return Kind.FAILING, f"{new.status}: {new.headline}"
     if was is None:
         return None
     if new.status == Status.SKIPPED:
@@ -118,7 +121,7 @@ def _slowdowns(layer: LayerDigest, past: list[LayerDigest]) -> Iterator[tuple[Ki
             found.append((time.median / usual, label, time.median, usual))
     if found:
         ratio, label, tonight, usual = max(found)
-        yield Kind.SLOWER, "performance", f"{ratio:.1f}×, {tonight * 1e3:.3g} ms from {usual * 1e3:.3g} ms: {label}"
+        yield Kind.SLOWER, "performance", f"{ratio:.3g}×, {tonight * 1e3:.3g} ms from {usual * 1e3:.3g} ms: {label}"
 
 
 def _load(layer: LayerDigest, alike: list[LayerDigest]) -> float:

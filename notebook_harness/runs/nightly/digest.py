@@ -33,6 +33,8 @@ class CheckDigest:
     #: It is listed in `expect`, and yet it passed.
     surprising: bool = False
     seconds: float = 0.0
+    #: It measures, and doesn't judge.
+    informs: bool = False
 
     @classmethod
     def of(cls, result: Result) -> Self:
@@ -44,6 +46,7 @@ class CheckDigest:
             None if worst is None else float(f"{min(_LARGEST_ERROR, worst):.3g}"),
             passed_unexpectedly(result),
             round(result.seconds, 3),
+            result.informs,
         )
 
     @property
@@ -81,6 +84,14 @@ class LayerDigest:
     def from_json(cls, record: dict[str, Any]) -> Self:
         checks = {name: CheckDigest(**{**c, "status": Status(c["status"])}) for name, c in record["checks"].items()}
         return cls(**{**record, "checks": checks, "times": {name: Time(**t) for name, t in record["times"].items()}})
+
+    def failures(self) -> dict[tuple[Status, str], list[str]]:
+        """The checks that fail, by their status and headline."""
+        alike: dict[tuple[Status, str], list[str]] = {}
+        for name, check in self.checks.items():
+            if check.status.is_failure:
+                alike.setdefault((check.status, check.headline), []).append(name)
+        return alike
 
     @property
     def error(self) -> float | None:

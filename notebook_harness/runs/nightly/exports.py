@@ -47,16 +47,15 @@ def junit(run: RunDigest) -> str:
 def markdown_summary(run: RunDigest, changes: Sequence[Change], since: str) -> str:
     """`since` is the heading over the changes."""
     lines = [f"# Nightly run {run.number}: {run.verdict}", "", f"Started {run.started}, seed {run.seed}."]
-    rows = [(change.kind, change.layer, change.check, change.detail) for change in changes]
-    lines += ["", f"## {since}", "", *(_table(("change", "layer", "check", "detail"), rows) if rows else ["Nothing."])]
+    rows = [(change.kind, change.layer, ", ".join(change.checks), change.detail) for change in changes]
+    lines += ["", f"## {since}", "", *(_table(("change", "layer", "checks", "detail"), rows) if rows else ["Nothing."])]
     failures = [
-        (layer.name, name, check.status, check.headline)
+        (layer.name, ", ".join(names), status, headline)
         for layer in run.layers.values()
-        for name, check in layer.checks.items()
-        if check.status.is_failure
+        for (status, headline), names in layer.failures().items()
     ]
     if failures:
-        lines += ["", "## All failures", "", *_table(("layer", "check", "status", "finding"), failures)]
+        lines += ["", "## All failures", "", *_table(("layer", "checks", "status", "finding"), failures)]
     return "\n".join(lines) + "\n"
 
 

@@ -1,10 +1,11 @@
 """The summary of a nightly run: what changed, then every layer, then the trends."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from urllib.parse import quote
 
+from notebook_harness.core.result import Plot, Status
 from notebook_harness.errors import UsageError
 from notebook_harness.files import shipped, write_atomically
 from notebook_harness.notebook import markup
@@ -17,7 +18,7 @@ from notebook_harness.runs.nightly.changes import Change, Kind, find_changes
 from notebook_harness.runs.nightly.digest import LayerDigest, RunDigest
 from notebook_harness.runs.nightly.trends import trends
 
-_RED, _AMBER, _GREEN, _GREY = "#c62828", "#b26a00", "#2e7d32", "#757575"
+_RED, _AMBER, _GREEN, _BLUE, _GREY = "#c62828", "#b26a00", "#2e7d32", "#0b5cad", "#757575"
 _COLOURS = {Kind.FAILING: _RED, Kind.FIXED: _GREEN, Kind.NEW: _GREY, Kind.VERSIONS: _GREY}
 _CHANGES_SHOWN = 25
 
@@ -57,59 +58,80 @@ def _reports(archive: Archive, run: RunDigest, start: Path) -> str:
 def _write(log: NotebookOutput, history: Sequence[RunDigest], changes: Sequence[Change], reports: str) -> None:
     now = history[-1]
 
-    def link(layer: LayerDigest, text: object, suffix: str = ".html") -> Html:
-        return markup.link(quote(f"{reports}/{layer.stem}") + suffix, text)
+    def link(layer: LayerDigest, text: object, checks: Sequence[str] = (), suffix: str = ".html") -> Html:
+        return markup.link(quote(f"{reports}/{layer.stem}{suffix}") + "".join(f"#{c}" for c in checks[:1]), text)
 
     log.h1(f"Nightly run {now.number}")
     log.bundle({"text/html": banner(now.verdict, now.ok), "text/plain": now.verdict})
     log.h2(since(history), anchor="changes")
+    _write_changes(log, now, changes, link)
+    new = {(change.target, check) for change in changes if change.kind == Kind.FAILING for check in change.checks}
+    if still := [
+        (link(layer, layer.name, old), ", ".join(old), badge(status), headline)
+        for target, layer in now.layers.items()
+        for (status, headline), names in layer.failures().items()
+        if (old := [name for name in names if (target, name) not in new])
+    ]:
+        log.h2("Still failing")
+        log.table(still, ("layer", "checks", "status", "finding"))
+    _write_trends(log, list(trends(history, changes)))
+    log.h2("Layers")
+    _write_grid(log, list(now.layers.values()), link)
+    devices = sorted({layer.device for layer in now.layers.values() if layer.device})
+    kernels = f" Kernels ran on: {', '.join(devices)}." * bool(devices)
+    log.p(f"Started {now.started}, with seed {now.seed}.{kernels} Each report lists what went unverified.")
+
+
+def _coloured(text: str, colour: str) -> Html:
+    return tag("b", text, style=f"color: {colour}")
+
+
+def _write_changes(log: NotebookOutput, now: RunDigest, changes: Sequence[Change], link: Callable[..., Html]) -> None:
     rows = [
         (
-            tag("b", change.kind, style=f"color: {_COLOURS.get(change.kind, _AMBER)}"),
-            link(now.layers[change.target], change.layer, f".html#{change.check}") if change.target else change.layer,
-            change.check,
+            _coloured(change.kind, _COLOURS.get(change.kind, _AMBER)),
+            link(now.layers[change.target], change.layer, change.checks) if change.target else change.layer,
+            ", ".join(change.checks),
             change.detail,
         )
         for change in changes
     ]
-    columns, rest = ("change", "layer", "check", "detail"), rows[_CHANGES_SHOWN:]
+    columns, rest = ("change", "layer", "checks", "detail"), rows[_CHANGES_SHOWN:]
     more = markup.folded(f"{len(rest)} more", markup.table(columns, rest)) if rest else ""
     page = join([markup.table(columns, rows[:_CHANGES_SHOWN]), more]) if rows else tag("p", "Nothing.")
     log.bundle({"text/html": page, "text/plain": "\n".join(map(str, changes)) or "Nothing."})
 
-    new = {(change.target, change.check) for change in changes if change.kind == Kind.FAILING}
-    if still := [
-        (link(layer, layer.name, f".html#{name}"), name, badge(check.status), check.headline)
-        for target, layer in now.layers.items()
-        for name, check in layer.checks.items()
-        if check.status.is_failure and (target, name) not in new
-    ]:
-        log.h2("Still failing")
-        log.table(still, ("layer", "check", "status", "finding"))
 
-    if plots := list(trends(history, changes)):
-        from notebook_harness.notebook import figures
+def _write_trends(log: NotebookOutput, plots: list[Plot]) -> None:
+    if not plots:
+        return
+    from matplotlib.ticker import MaxNLocator
 
-        log.h2("Trends")
-        for plot in plots:
-            axes = figures.lines(plot)
-            axes.locator_params("x", integer=True)
-            if not plot.log_y:
-                axes.locator_params("y", integer=True)
-            log.figure(axes, plot.title)
+    from notebook_harness.notebook import figures
 
-    log.h2("Layers")
-    checks = list(dict.fromkeys(name for layer in now.layers.values() for name in layer.checks))
-    grid = [
-        (
-            link(layer, layer.name),
-            tag("b", "ok" if layer.ok else "NOT OK", style=f"color: {_GREEN if layer.ok else _RED}"),
-            *(link(layer, badge(layer.checks[c].status), f".html#{c}") if c in layer.checks else "–" for c in checks),
-            link(layer, "ipynb", ".ipynb"),
-        )
-        for layer in sorted(now.layers.values(), key=lambda layer: layer.ok)
+    log.h2("Trends")
+    for plot in plots:
+        axes = figures.lines(plot)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        if not plot.log_y:
+            axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+        log.figure(axes, plot.title)
+
+
+def _write_grid(log: NotebookOutput, layers: list[LayerDigest], link: Callable[..., Html]) -> None:
+    def cell(layer: LayerDigest, name: str) -> object:
+        if (check := layer.checks.get(name)) is None:
+            return "–"
+        measured = check.informs and check.status == Status.PASSED
+        return link(layer, _coloured("measured", _BLUE) if measured else badge(check.status), [name])
+
+    def verdict(layer: LayerDigest) -> Html:
+        good = ("not verified", _BLUE) if layer.only_measured else ("ok", _GREEN)
+        return _coloured(*(good if layer.ok else ("NOT OK", _RED)))
+
+    checks = list(dict.fromkeys(name for layer in layers for name in layer.checks))
+    rows = [
+        (link(layer, layer.name), verdict(layer), *(cell(layer, c) for c in checks), link(layer, "ipynb", (), ".ipynb"))
+        for layer in sorted(layers, key=lambda layer: layer.ok)
     ]
-    log.table(grid, ("layer", "verdict", *checks, "notebook"))
-    devices = sorted({layer.device for layer in now.layers.values() if layer.device})
-    kernels = f" Kernels ran on: {', '.join(devices)}." * bool(devices)
-    log.p(f"Started {now.started}, with seed {now.seed}.{kernels} Each report lists what went unverified.")
+    log.table(rows, ("layer", "verdict", *checks, "file"))

@@ -18,6 +18,7 @@ from notebook_harness.runs.nightly.archive import Archive
 from notebook_harness.runs.nightly.night import Night
 from notebook_harness.runs.nightly.settings import Settings
 from notebook_harness.runs.planning import Plan
+from notebook_harness.runs.replay import remembered, with_replays
 from notebook_harness.runs.request import Request
 from tests.runs.processes import snapshot
 
@@ -79,6 +80,26 @@ def test_a_rare_failure_is_replayed_until_fixed_and_after(tmp_path):
     assert finish(start(tmp_path, 4))[1] == ["newly failing"]
     write_layer(tmp_path, fault="x == unlucky", sizes=(4,))  # the stored case no longer fits the spec
     assert finish(start(tmp_path, 5))[0].status == "passed"
+
+
+def test_replays_run_together_but_an_edge_case_may_still_be_refused():
+    def picky(x):
+        return x + (len(x) == 7) + 0 * x.max()  # max refuses an empty batch
+
+    spec = nh.Spec(picky, [("batch",)], reference=lambda x: x, checks=["reference"])
+    stored = [["reference", f"batch={size},float32,normal", 5] for size in (0, 6, 7)]
+    result = with_replays(nh.validate(spec), stored)["reference"]
+    failing = [case for case, _, status, _ in result.tables[-1].rows if status in ("failed", "crashed")]
+    assert (result.status, failing) == ("failed", ["batch=7,float32,normal"])
+
+
+def test_a_fault_that_stays_unfixed_stops_adding_cases():
+    spec = nh.Spec(lambda x: x + 1, [("batch", "n")], reference=lambda x: x, checks=["reference"], extra_cases=32)
+    stored, counts = [], []
+    for seed in range(4):
+        stored = remembered(stored, with_replays(nh.validate(spec, seed=seed), stored).summary)
+        counts.append(len(stored))
+    assert 32 < counts[0] <= counts[-2] == counts[-1]
 
 
 def test_a_disk_that_fills_at_any_write_harms_no_run(tmp_path, monkeypatch):
@@ -157,7 +178,7 @@ def test_the_cron_line_and_then_the_workflow_run_as_written(root, tmp_path):
     assert "%" not in line  # cron reads it as a new line
     bare = {**ours, "HOME": str(tmp_path), "PATH": "/usr/bin:/bin", "XDG_CACHE_HOME": str(cache_home())}
     mail = subprocess.run(["/bin/sh", "-c", line.split(maxsplit=5)[5]], env=bare, capture_output=True, text=True)
-    assert "newly failing: rare, reference" in mail.stdout, mail.stdout + mail.stderr
+    assert "newly failing: rare (reference)" in mail.stdout, mail.stdout + mail.stderr
 
     steps = yaml.safe_load((root / "examples" / "nightly.yml").read_text())["jobs"]["layers"]["steps"]
     (cached,) = {step["with"]["path"] for step in steps if "actions/cache" in step.get("uses", "")}

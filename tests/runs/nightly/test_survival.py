@@ -88,7 +88,7 @@ def test_a_crash_keeps_its_partial_notebook_and_its_case(night):
     notebook = nbformat.read(night / "layers" / "segfaults.ipynb", 4)
     nbformat.validate(notebook)
     assert any("Request.of" in cell.source for cell in notebook.cells)
-    assert "about to fall" in (night / "layers" / "segfaults.html").read_text()
+    assert "about to fall\nCalls, the most recent first" in (night / "layers" / "segfaults.html").read_text()
     (stored,) = night.parents[1].glob("replay/*segfaults*")
     assert [case[:2] for case in json.loads(stored.read_text())["cases"]] == [["reference", "batch=33,float32,normal"]]
 
