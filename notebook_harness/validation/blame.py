@@ -3,7 +3,8 @@
 A part is judged on those inputs alone: a sweep could fail it on values that it never meets in this layer.
 """
 
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -97,7 +98,7 @@ def _blamed(result: Result, verdicts: list[_Verdict], finding: Finding) -> Resul
 def _unblamed(result: Result, verdicts: list[_Verdict], finding: Finding) -> Result:
     about_values = result.check in ("pairs", "reference")
     suspects = [v.part.name for v in verdicts if v.status != Status.PASSED or (about_values and not v.has_reference)]
-    advice = "look at how they are put together"
+    advice = "look at how they are joined, or chosen among"
     if suspects and (about_values or any(verdict.status == Status.INCOMPLETE for verdict in verdicts)):
         advice += f", or at {', '.join(suspects)}, which could not be judged in full"
     message = f"{result.message}\nno part fails on its own: {advice}"
@@ -130,6 +131,7 @@ class _Inquiry:
         stored = {name: finding.arrays[name] for name in names if name in finding.arrays}  # a pair's aren't drawn
         self.sample: Sample = trial.sample(case, stored if len(stored) == len(names) else None)
         self.parts = _parts_at(self.sample.subject, self.sample.point)
+        self._by_batch: dict[int, list[Part]] = {}
 
     @property
     def is_about_normal_gradients(self) -> bool:
@@ -186,8 +188,9 @@ class _Inquiry:
 
     def _spec(self, number: int, part: Part, values: str) -> Spec:
         arrays, size = _arrays(part), self.sample.batch_size or 0
-        resized, other = self._resized
-        alike = self._counterpart(resized, number)
+        # Another batch size shows which axes of each input follow the batch.
+        others = list(itertools.islice(self._other_batches(number), None if self.result.check == "batch" else 1))
+        other, alike = others[0] if others else (-1, None)
         moved = self._counterpart(self._moved, number)
         inputs, folded = [], not alike
         for position, array in enumerate(arrays):
@@ -204,6 +207,7 @@ class _Inquiry:
             part.layer,
             dict(zip(part.inputs, inputs, strict=True)) if isinstance(part.inputs, Mapping) else inputs,
             reference=self._reference(number, part),
+            dims={BATCH: [size, *dict(others)]} if batched else {},
             batched=batched or self.result.check != "batch",
             **{option: getattr(self.sample.spec, option) for option in _INHERITED},
         )
@@ -216,19 +220,26 @@ class _Inquiry:
         same = [other for other in parts if other.name == part.name][earlier : earlier + 1]
         return same[0] if same and len(same[0].inputs) == len(part.inputs) else None
 
-    @cached_property
-    def _resized(self) -> tuple[list[Part], int]:
-        """The parts under another batch size, which shows each input's batch axes, and that size."""
-        sample, size = self.sample, self.sample.batch_size
-        for other in (size + 1, 2 * size, size // 2) if size else ():
-            named = BATCH in sample.case.sizes
-            if other and size and (not named or sample.spec.allows({**sample.case.sizes, BATCH: other})):
-                point = dict(sample.point)
-                for name, axes in sample.batch_axes.items():
-                    for axis in axes:
-                        point[name] = np.take(point[name], np.arange(other) % size, axis)
-                return _parts_at(sample.subject, point), other
-        return [], -1
+    def _parts_with(self, batch: int) -> list[Part]:
+        """Under another batch size. There are none if the spec doesn't allow it."""
+        sample = self.sample
+        if batch not in self._by_batch:
+            point = dict(sample.point)
+            for name, axes in sample.batch_axes.items():
+                for axis in axes:
+                    point[name] = np.take(point[name], np.arange(batch) % point[name].shape[axis], axis)
+            allowed = BATCH not in sample.case.sizes or sample.spec.allows({**sample.case.sizes, BATCH: batch})
+            self._by_batch[batch] = _parts_at(sample.subject, point) if allowed else []
+        return self._by_batch[batch]
+
+    def _other_batches(self, number: int) -> Iterator[tuple[int, Part]]:
+        """Some other batch sizes at which the layer calls this part. At the rest, it needn't work."""
+        if size := self.sample.batch_size:
+            listed = [other for other in self.sample.spec.allowed_sizes.get(BATCH, []) if other < 2 * size]
+            halves = (size // 2, size - size // 2, size - size // 2 - 1)
+            for other in dict.fromkeys((size + 1, size - 1, *halves, 1, 2, *listed[:8], 2 * size)):
+                if other not in (0, size) and (alike := self._counterpart(self._parts_with(other), number)):
+                    yield other, alike
 
     @cached_property
     def _moved(self) -> list[Part]:

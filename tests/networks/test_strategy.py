@@ -89,7 +89,7 @@ def wrong_if(condition):
     "faulty",
     [
         pytest.param(on_cuda("faulty", triple, priority=1), id="never chosen"),
-        pytest.param(on_cuda("faulty", triple, priority=20, when=lambda x: x[1] > 20_000), id="beyond the sweep"),
+        pytest.param(on_cuda("faulty", triple, priority=20, when=lambda x: x[1] > 5000), id="beyond the sweep"),
         pytest.param(on_cuda("faulty", triple, priority=20, when=lambda x: x[0] % 16 == x[1] % 64 == 0), id="aligned"),
         pytest.param(
             on_cuda("faulty", wrong_if(lambda x: len(x) == 100), priority=20, when=lambda x: x[0] <= 100),
@@ -123,6 +123,16 @@ def test_an_implementation_is_never_run_outside_its_condition():
 
     strategy = nh.Strategy([on_cuda("any"), on_cuda("even", only_even, priority=1, when=lambda x: x[0] % 2 == 0)])
     assert nh.validate(strategy, ROWS, reference=double).ok
+
+
+def test_an_implementation_is_not_blamed_for_sizes_that_it_never_gets():
+    def only_many(x):
+        assert len(x) >= 20
+        return np.nextafter(2 * x, np.inf)
+
+    strategy = nh.Strategy([on_cuda("many", only_many, when=lambda x: x[0] >= 20), on_cuda("few", priority=1)])
+    result = nh.validate(strategy, [("batch", 5)], reference=double, bitwise=True, checks="batch")["batch"]
+    assert (result.status, result.part) == ("failed", None)
 
 
 def test_an_unreachable_implementation_is_unverified():
