@@ -52,12 +52,18 @@ def _heading(result: Result) -> str:
     return CHECKS[result.check].heading if result.check in CHECKS else result.check.capitalize()
 
 
+def _finding(result: Result) -> Html:
+    # A part called "0" or "output" isn't named by "the gradient of input 0" or "the output is wrong".
+    unnamed = result.part and (result.part not in result.headline or f"in part {result.part}:" in result.message)
+    return join([tag("b", f"in {result.part}: ") if unnamed else "", result.headline])
+
+
 def _overview(summary: Summary, linked: bool) -> Html:
     rows = [
         (
             markup.link(f"#{result.check}", _heading(result)) if linked else result.check,
             _badge_of(result),
-            join([tag("b", f"in {result.part}: ") if result.part else "", result.headline]),
+            _finding(result),
         )
         for result in _failures_first(summary)
     ]
@@ -106,12 +112,13 @@ def write_report(log: NotebookOutput, summary: Summary, rerunnable: bool = True)
 
         model_sections.write_parts(log, summary)
     for result in _failures_first(summary):
-        _write_section(log, result)
+        _write_section(log, result, with_purpose=not summary.parts)  # a whole model gets lighter checks
     if summary.parts:
         model_sections.write_part_details(log, summary)
     log.h2("Environment", anchor="environment")
     versions = ", ".join(f"{name} {version}" for name, version in summary.versions.items())
-    log.table([("device", summary.device or "CPU; no kernel ran"), ("seed", summary.seed), ("versions", versions)])
+    known = [("device", summary.device or "CPU; no kernel ran"), ("versions", versions)]  # not after a crash
+    log.table([*(known if versions else ()), ("seed", summary.seed)])
     if not rerunnable:
         log.p("This notebook shows stored results, and can't be rerun. Those of notebook-harness report can.")
     # Last, so that a notebook that was cut short is never taken for a finished one.
@@ -181,9 +188,9 @@ def _write_tables(log: NotebookOutput, tables: Iterable[Table]) -> None:
         log.bundle({"text/html": page, "text/plain": "\n".join(lines)})
 
 
-def _write_section(log: NotebookOutput, result: Result) -> None:
+def _write_section(log: NotebookOutput, result: Result, with_purpose: bool) -> None:
     log.h2(_heading(result), anchor=result.check)
-    if result.check in CHECKS:
+    if with_purpose and result.check in CHECKS:
         log.p(CHECKS[result.check].purpose)
     detailed = "\n" in result.message
     status = tag("p", _badge_of(result), "" if detailed else f": {result.message}")
