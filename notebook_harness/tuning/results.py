@@ -111,6 +111,10 @@ class Search:
         return f"Rejected: {', '.join(f'{status} ({count})' for status, count in counts.items())}." if counts else ""
 
     @property
+    def _message(self) -> str:
+        return "\n".join(filter(None, (self.verdict, self.choice, self.rejections)))
+
+    @property
     def columns(self) -> list[str]:
         """Those of the rows' values. A row that never ran lacks the observers'."""
         ran_first = sorted(self.rows, key=lambda row: not row.measurement.ran)
@@ -139,12 +143,11 @@ class Search:
         """The search as a report's record: one result for the tuning, then those of the validation."""
         records = self.records()
         table = Table("Configurations", tuple(records[0]), tuple(tuple(map(str, r.values())) for r in records))
-        status, message = Status.PASSED if self.chosen else Status.FAILED, f"{self.verdict}\n{self.choice}".strip()
-        own = Result("tuning", status, message, tables=(table,), unverified=tuple(self.unverified))
+        status = Status.PASSED if self.chosen else Status.FAILED
+        own = Result("tuning", status, self._message, tables=(table,), unverified=tuple(self.unverified))
         results = (own, *(self.report.results if self.report else ()))
         allowances = self.report.summary.allowances if self.report else ()
         return Summary(self.name, results, device=self.device, allowances=allowances, versions=self.versions)
 
     def __str__(self) -> str:
-        lines = [self.verdict, self.choice, self.rejections]
-        return "\n".join([*filter(None, lines), *(f"unverified: {item}" for item in self.unverified)])
+        return "\n".join([self._message, *(f"unverified: {item}" for item in self.unverified)])

@@ -1,12 +1,13 @@
 """The search itself: measures each configuration that the cache lacks, then validates the cheapest."""
 
+import functools
 import math
 import platform
 import statistics
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
 from importlib import metadata
+from pathlib import Path
 
 import numpy as np
 from rich.console import Console
@@ -42,7 +43,7 @@ class Searcher:
         self.observers = {fingerprint(observer): observer for observer in tuning.all_observers}
         self.path = cache_path(tuning.cache, tuning.kernel_name)
 
-    @cached_property
+    @functools.cached_property
     def _setting(self) -> tuple[str, dict[str, str]]:
         """The device's name, and the versions of what takes part."""
         nvrtc.version()  # says so where there is no compiler
@@ -52,7 +53,7 @@ class Searcher:
         return EMULATOR, versions
 
     def key(self, plan: Plan) -> str:
-        return self.planner.key(plan, (self._setting, self.tuning.repeats if self.device == "cuda" else 0))
+        return self.planner.key(plan, (self._setting, _own_code(), self.tuning.repeats * (self.device == "cuda")))
 
     def run(self, progress: bool = False) -> Search:
         with session.using(device=self.device), Cache(self.path) as cache, progress_bar(progress) as bar:
@@ -127,6 +128,14 @@ class Searcher:
         metric, on_gpu = error_metric(tuning.metric).__name__, self.device == "cuda"
         parameters = dict(tuning.parameters)
         return Search(tuning.title, parameters, rows, metric, tuning.limits, device, on_gpu, coverage, versions)
+
+
+@functools.cache
+def _own_code() -> str:
+    """An install from a checkout keeps its version, and a sanitizer that has since improved must get its say."""
+    package = Path(__file__).parents[1]
+    files = [path for folder in ("numerics", "cuda", "tuning") for path in sorted((package / folder).rglob("*"))]
+    return fingerprint([path.read_bytes() for path in files if path.suffix in (".py", ".cu", ".cuh", ".h")])
 
 
 def progress_bar(wanted: bool) -> Progress:

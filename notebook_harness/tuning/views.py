@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 
 from notebook_harness.checks.evidence import counted
-from notebook_harness.core.summary import MIME_TYPE
+from notebook_harness.core.summary import MIME_TYPE, Summary
 from notebook_harness.notebook import markup
 from notebook_harness.notebook.markup import Html, join, tag
 from notebook_harness.notebook.output import NotebookOutput
@@ -40,11 +40,7 @@ def write_tuning(log: NotebookOutput, search: Search) -> None:
         _write_effects(log, search)
     _write_rejections(log, search)
     if search.report:
-        log.h2("Full validation")
-        log.p(f"Of {spell(search.chosen.configuration)}." if search.chosen else "Of the first candidate, which failed.")
-        _show(log, brief_html(search.report.summary), str(search.report))
-        summary = search.report.summary
-        log.subreport("The whole validation report", lambda page: write_report(page, summary, rerunnable=False))
+        _write_validation(log, search, search.report.summary)
     log.h2("Every configuration")
     listed = search.rows[:_ROWS_LISTED]
     title = f"{len(listed):,} configurations" if len(listed) == len(search.rows) else f"The first {len(listed):,}"
@@ -109,7 +105,7 @@ def _write_effects(log: NotebookOutput, search: Search) -> None:
         return
     log.h2("Each parameter's effect")
     for start in range(0, len(varied) if figures.plottable(search) else 0, _PANELS):
-        caption = "Each right configuration, by one parameter's value. A bar marks the median."
+        caption = "Each right configuration, by one parameter's value. Crosses are over budget, and bars mark medians."
         log.figure(figures.effects(search, varied[start : start + _PANELS]), caption)
     table = []
     for name in varied:
@@ -151,6 +147,17 @@ def _write_rejections(log: NotebookOutput, search: Search) -> None:
         text = f": {counted(len(over), 'right configuration')} outside {search.budget}"
         text += f", including all with {doomed}" * bool(doomed)
         _show(log, tag("p", tag("b", "over budget", style=f"color: {_AMBER}"), f"{text}."), f"over budget{text}")
+
+
+def _write_validation(log: NotebookOutput, search: Search, summary: Summary) -> None:
+    from notebook_harness.notebook import export
+
+    log.h2("Full validation")
+    log.p(f"Of {spell(search.chosen.configuration)}." if search.chosen else "Of the first candidate, which failed.")
+    _show(log, brief_html(summary), summary.verdict)
+    page = NotebookOutput(display=False)
+    write_report(page, summary, rerunnable=False)
+    log.file(export.to_html(page.to_notebook(), summary.name), "validation.html", "The whole validation report")
 
 
 def _always(search: Search, among: list[Row], hit: list[Row]) -> list[str]:

@@ -85,3 +85,14 @@ def test_an_iteration_that_never_converges_in_a_narrow_type_is_stopped(monkeypat
 
     rows, _ = table_of(layer, reference=lambda x: x)
     assert rows["bfloat16"]["note"] == "not measured: stopped after 0.2 s"
+
+
+def test_every_report_has_the_table_and_a_refused_dtype_fails_nothing():
+    def layer(x):
+        assert x.itemsize > 2
+        return np.tanh(x)
+
+    report = nh.validate(layer, [("batch", 8)], reference=np.tanh)
+    (table,) = (table for table in report["reference"].tables if table.title.startswith("Precision"))
+    assert [row[-1].startswith("refused") for row in table.rows] == [False, False, True, True]
+    assert report.ok

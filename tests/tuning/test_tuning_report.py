@@ -43,7 +43,8 @@ def test_the_command_writes_the_report_from_the_cache(example, command, cache, t
     ):
         assert words in page
     assert page.count("data:image/png") == 2
-    assert len(list((tmp_path / "matmul_files").glob("*.html"))) == 1
+    assert 'href="matmul_files/validation.html"' in page
+    assert "Reference Implementation" in (tmp_path / "matmul_files" / "validation.html").read_text(encoding="utf-8")
     (table,) = json.loads((tmp_path / "matmul.json").read_text(encoding="utf-8"))["results"][0]["tables"]
     assert [row[table["columns"].index("cached")] for row in table["rows"]] == ["True"] * 120
     assert nh.Report.load(tmp_path / "matmul.ipynb").ok
