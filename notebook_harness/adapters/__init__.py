@@ -29,8 +29,9 @@ def _torch_layer(thing: Any) -> Layer | None:
         return None
     owner = getattr(thing, "__self__", None)
     is_apply = isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
+    is_forward = isinstance(owner, torch.nn.Module) and thing == owner.forward
     is_torchs_own = str(getattr(thing, "__module__", "")).partition(".")[0] == "torch"
-    return from_torch(thing) if isinstance(thing, torch.nn.Module) or is_apply or is_torchs_own else None
+    return from_torch(thing) if isinstance(thing, torch.nn.Module) or is_forward or is_apply or is_torchs_own else None
 
 
 CHECKS["compile"] = Check("compile", "Compilation", check_compile, on_request=True)

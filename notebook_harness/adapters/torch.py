@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -26,7 +26,9 @@ _BACKWARD_SEED = 2**32
 
 def from_torch(function: Callable[..., Any], device: Any = None) -> Layer:
     if isinstance(function, type) and issubclass(function, torch.autograd.Function):
-        function = function.apply
+        function = cast(Any, function).apply
+    if isinstance(owner := getattr(function, "__self__", None), torch.nn.Module) and function == owner.forward:
+        function = owner  # so that it is copied, and its weights are seen
     if isinstance(function, type) or not callable(function):
         raise UsageError(f"from_torch takes a function over tensors, such as MyFunction.apply; got {function!r}")
     try:
@@ -42,6 +44,7 @@ class _Autograd(Layer):
     float64_defines_domain = True
     _device: torch.device | None = None
     _seed = 0
+    _constant: frozenset[int] = frozenset()
 
     def _call(self, *inputs: torch.Tensor, **keywords: torch.Tensor) -> Any:
         raise NotImplementedError
@@ -58,6 +61,9 @@ class _Autograd(Layer):
 
     def has_own_pullback(self) -> bool:
         return True
+
+    def hold_constant(self, positions: frozenset[int]) -> None:
+        self._constant = positions
 
     def is_refusal(self, error: BaseException) -> bool:
         return torch_modules.is_deliberate(error)
@@ -105,7 +111,10 @@ class _Autograd(Layer):
     ) -> tuple[list[torch.Tensor], dict[int | str, torch.Tensor]]:
         """The outputs, and the leaves of their graph: inputs by position, and weights by name."""
         with self._running(loans, self._seed), torch.enable_grad():
-            pairs = [loan.tracked() if loan.is_float else (None, loan.tensor()) for loan in loans]
+            pairs = [
+                loan.tracked() if loan.is_float and n not in self._constant else (None, loan.tensor())
+                for n, loan in enumerate(loans)
+            ]
             outputs = self._outputs([tensor for _, tensor in pairs], keywords)
         leaves: dict[Any, torch.Tensor] = {n: leaf for n, (leaf, _) in enumerate(pairs) if leaf is not None}
         return outputs, leaves | self._trainable()

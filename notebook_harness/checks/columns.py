@@ -38,7 +38,7 @@ def judge_small_columns(sample: Sample, name: str, evidence: Evidence) -> None:
         for trial in range(2):
             suspects &= np.abs(_error_nearby(sample, name, trial) - error) < _STEADY * np.abs(error)
         if (wrong := suspects.mean(others, keepdims=True) >= 0.5).any():
-            bound = Bound(lambda own=own, wrong=wrong: np.where(wrong, own, sample.allowed[name]))  # type: ignore[misc]
+            bound = Bound(np.where(wrong, own, sample.allowed[name]).copy)
             evidence.compare(sample, spoken(sample, name), sample.outputs[name], expected, bound, "the reference gives")
             return
 

@@ -38,7 +38,8 @@ def check_differential(trial: Trial) -> Result:
                 if not exam.misses and sum(e.key == exam.key for e in exams) == 1:
                     backward_rules.scales_with_upstream(sample, evidence)
     if trial.samples and not exams:
-        return evidence.skip("no float output depends on a float input or weight")
+        evidence.unverified.append("gradients: none is expected")
+        return evidence.skip("no float output depends on a float input or weight that takes a gradient")
     _report([miss for exam in exams for miss in exam.misses], evidence)
     evidence.agreements = evidence.agreements or _agreements(exams)
     _note_weaknesses(exams, evidence)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -27,6 +28,12 @@ from notebook_harness.numerics.statistics import Element, ErrorStats, Moments, a
 _MAP_ROWS, _MAP_COLUMNS = 32, 64
 _LONGEST_EXCEPTION = 2000
 _PACKAGE = Path(__file__).parents[1]
+#: For exceptions that come from the spec rather than from the layer.
+_ADVICE = {
+    r"Tensor.*numpy\.ndarray|numpy\.ndarray.*Tensor": "A plain function gets NumPy arrays: wrap it in nh.from_torch.",
+    r"'numpy\.ndarray' object has no attribute": "If this function takes tensors, wrap it in nh.from_torch.",
+    r"not differentiable with respect to": "Declare that input as nh.Input(shape, grad=False).",
+}
 _PLUMBING = (contextlib.__file__, functools.__file__)
 
 
@@ -92,7 +99,9 @@ class Evidence:
                 self.notes.append(f"Refused {sample.case}: {headline}")
             else:
                 progress.tell().raised(error)
-                self.add(sample, headline, *details, status=Status.CRASHED, kind=f"{type(error)} {details[-1:]}")
+                advice = [words for pattern, words in _ADVICE.items() if re.search(pattern, headline)]
+                kind = f"{type(error)} {details[-1:]}"
+                self.add(sample, headline, *details, *advice, status=Status.CRASHED, kind=kind)
 
     def add(
         self,
@@ -155,7 +164,7 @@ class Evidence:
         """A comparison that found no difference. The bound is still what its sensitivity comes from."""
         allowed, none = np.broadcast_to(bound.allowed(), array.shape), Moments(array.size)
         first = (0,) * array.ndim
-        worst = Element(first, *[float(array[first])] * 2, float(allowed[first]), 0.0, 0.0) if array.size else None
+        worst = Element(first, x := float(array[first]), x, float(allowed[first]), 0.0, 0.0) if array.size else None
         stats = ErrorStats(none, none, none, worst)
         self.comparisons.append(Comparison(sample.case.id, subject, stats, sensitivity(array, allowed)))
 

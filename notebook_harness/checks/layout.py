@@ -40,6 +40,9 @@ def check_layout(trial: Trial) -> Result:
     if refused and not accepted:
         evidence.unverified.append("layout: the layer refused every view")
         return evidence.skip(f"every view was refused: {next(iter(refused.values()))}")
+    if evidence.comparisons and all(comparison.is_blind for comparison in evidence.comparisons):
+        evidence.unverified.append("layout: the plainest cases are too ill-conditioned to tell views apart")
+        return evidence.skip("the tolerance would accept any answer on the cases that views are tried on")
     refusals = f", and {counted(len(refused), 'kind')} of view refused" * bool(refused)
     return evidence.conclude(f"the same answers for {counted(accepted, 'view')}{refusals}", zeros_count=True)
 
@@ -125,7 +128,7 @@ def _run(one: _Try, views: list[View]) -> Iterator[dict[str, np.ndarray]]:
 def _refusal(one: _Try, evidence: Evidence) -> str:
     """Compares what the view gives. The text is that of the layer's exception, if it raised one."""
     sample, views = one.dense, list[View]()
-    expected, results, why = {**sample.outputs, **sample.gradients}, {}, ""
+    expected, results, why = {**sample.outputs, **sample.gradients}, dict[str, np.ndarray](), ""
     try:
         for found in _run(one, views):
             results |= found
@@ -143,7 +146,7 @@ def _refusal(one: _Try, evidence: Evidence) -> str:
         subject, got = spoken(sample, name), results[name]
         if identical(got, expected[name]) and one.layout.repeated:
             continue  # its tolerance would have to be derived anew, for nothing
-        if not evidence.compare_twins(sample, subject, got, expected[name], bound, source, headline, kind):
+        if not evidence.compare(sample, subject, got, expected[name], bound, source, headline, kind):
             return why
     if any(view.spilled for view in views):
         evidence.add(sample, f"the layer writes between the elements when {one}", kind=f"spill of {one.name}")

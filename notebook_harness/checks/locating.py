@@ -1,6 +1,7 @@
 """From a failed probe to the wrong elements of a gradient, and their pattern."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -88,7 +89,7 @@ class Miss:
     def _region(self, index: tuple[int, ...]) -> np.ndarray | None:
         """The element, or a slice through it, outside which the gradient is right."""
         x = self.prober.sample.ruler_point[self.target]
-        slices = [
+        slices: list[Any] = [
             (*[slice(None)] * axis, index[axis]) for axis in reversed(range(x.ndim)) if 1 < x.shape[axis] < x.size
         ]
         gap = abs(self.reading.analytic - self.reading.numeric)

@@ -173,6 +173,9 @@ class _FunctionOfWeights(Layer):
     def reset(self, state: Arrays, seed: int) -> None:
         self._function.reset({}, seed)
 
+    def hold_constant(self, positions: frozenset[int]) -> None:
+        self._function.hold_constant(positions)
+
     def has_backward(self) -> bool:
         return self._function.has_own_pullback()
 

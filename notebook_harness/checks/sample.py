@@ -52,8 +52,8 @@ class Sample:
     def varied(self, inputs: Arrays | None = None, upstream: Arrays | None = None, tied: bool = False) -> "Sample":
         """This case and this copy of the layer, with some inputs or upstream gradients replaced."""
         other = object.__new__(Sample)
-        shared = ("spec", "case", "oracle", "runners", "subject", "_oracle_runner")
-        shared += () if inputs else ("outputs", "_consulted", "typical", "allowed", "is_random")
+        shared = ["spec", "case", "oracle", "runners", "subject", "_oracle_runner"]
+        shared += [] if inputs else ["outputs", "_consulted", "typical", "allowed", "is_random"]
         vars(other).update({name: vars(self)[name] for name in shared if name in vars(self)})
         other.inputs, other.point = {**self.inputs, **(inputs or {})}, {**self.point, **(inputs or {})}
         other.tied = self.tied or tied
@@ -165,8 +165,8 @@ class Sample:
         names: dict[int | str, str] = dict(zip(self.spec.keywords or range(len(shapes)), shapes, strict=True))
         guess = self.subject.layer.guess_batch_axes({key: self.inputs[name].shape for key, name in names.items()})
         first = next((shapes[names[key]][axis] for key, axis in guess.items()), None)
-        same = {names[key]: (axis,) for key, axis in guess.items() if shapes[names[key]][axis] == first}
-        return same if self.spec.batched else {}
+        same = {names[key]: axis for key, axis in guess.items() if shapes[names[key]][axis] == first}
+        return {name: (axis,) for name, axis in same.items() if self.spec.batched}
 
     @property
     def batch_size(self) -> int | None:
@@ -240,8 +240,8 @@ class Sample:
             return {}
         noisy = functools.partial(call, own.ruler.on(rough))
         response = tolerance.conditioning(noisy, own.ruler_point, exact, step, self.case.rng("parts nudged"))
-        floats = [name for name, result in exact.items() if is_float(result.dtype)]
-        return {name: self.arithmetic.relative_error(1) * tolerance.pooled(response[name]) for name in floats}
+        names = [name for name, result in exact.items() if is_float(result.dtype)]
+        return {name: self.arithmetic.relative_error(1) * tolerance.pooled(response[name]) for name in names}
 
     @cached_property
     def targets(self) -> list[str]:
@@ -255,9 +255,10 @@ class Sample:
         return [name for name in wanted if is_float(self.point[name].dtype) and self.point[name].size]
 
     def draw_upstream(self, purpose: str) -> dict[str, np.ndarray]:
+        """In float64, but exact in each output's dtype."""
         rng = self.case.rng(purpose)
-        floats = {name: y for name, y in self.outputs.items() if is_float(y.dtype)}
-        return {name: wide(as_type(random_signed(y.shape, rng), y.dtype)) for name, y in floats.items()}
+        outputs = {name: y for name, y in self.outputs.items() if is_float(y.dtype)}
+        return {name: wide(as_type(random_signed(y.shape, rng), y.dtype)) for name, y in outputs.items()}
 
     @cached_property
     def upstream(self) -> dict[str, np.ndarray]:
@@ -295,7 +296,7 @@ class Sample:
         for sample in filter(None, (self._own_form, self)):
             if sample.expected is not None and sample.ruler.layer.has_backward():
                 runner, point = sample.ruler, sample.ruler_point
-                found = tolerance.attempt(lambda point, r=runner: r.gradients(point, self.upstream), point)  # type: ignore[misc]
+                found = tolerance.attempt(functools.partial(runner.gradients, upstream=self.upstream), point)
                 if found and all(name in found and found[name].shape == g.shape for name, g in self.gradients.items()):
                     return runner, point, {name: found[name] for name in self.targets if name in found}
         return None

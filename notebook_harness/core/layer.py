@@ -225,6 +225,9 @@ class Layer:
         for number, (path, child) in enumerate(self._children(), 1):
             child.reset(_under(state, path), hash((seed, number)) % 2**32)
 
+    def hold_constant(self, positions: frozenset[int]) -> None:
+        """No gradient is wanted for these inputs. The harness calls this on its own copies."""
+
     def save(self) -> Saved:
         settings, arrays, unsaved = {}, {}, []
         for path, leaf in self._leaves():

@@ -35,6 +35,7 @@ class Runner:
         own = layer.named_weights()
         self.weights = {weight_name(name): weight.copy() for name, weight in own.items()}
         self._own_names = {weight_name(name): name for name in own}
+        self._constant = frozenset(n for n, argument in enumerate(spec.arguments.values()) if not argument.grad)
         self._state = {name: array.copy() for name, array in layer.named_state().items()}
 
     def on(self, layer: Layer, seed: int | None = None) -> Self:
@@ -61,6 +62,7 @@ class Runner:
         }
         layer = reweighted(changed) if changed else self.layer
         layer.reset(self._state, self.seed)
+        layer.hold_constant(self._constant)
         inputs = tuple(point[name] for name in self.spec.arguments)
         if self.spec.keywords:
             return layer, (), dict(zip(self.spec.keywords, inputs, strict=True))

@@ -134,7 +134,8 @@ class Spec:
         """`overwrites`, by the names that messages use, with "grad" for every upstream gradient."""
         names: dict[Any, str] = {"grad": "grad"}
         names |= {name: f"weight {name!r}" for name in (self.subject.named_weights() if self.overwrites else ())}
-        names |= {**dict(enumerate(self.arguments)), **dict(zip(self.keywords, self.arguments, strict=False))}
+        names |= dict(enumerate(self.arguments))
+        names |= dict(zip(self.keywords, self.arguments, strict=False))
         signature = self.subject.signature() if self.overwrites and not self.keywords else None
         names |= dict(zip(signature.parameters, self.arguments, strict=False)) if signature else {}
         for item in self.overwrites or ():

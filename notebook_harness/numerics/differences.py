@@ -59,8 +59,8 @@ class Slope:
 
     def if_sum_of(self, *parts: "Slope") -> "Slope":
         """Leaves out the outputs whose slope is not the sum of its parts', taken separately."""
-        margin = SAFETY * sum(slope.error + slope.floor for slope in (self, *parts))
-        margin = margin + self.step * sum(np.abs(part.value) for part in parts)
+        errors = sum(slope.error + slope.floor for slope in (self, *parts))
+        margin = SAFETY * errors + self.step * sum(np.abs(part.value) for part in parts)
         adds_up = np.abs(self.value - sum(part.value for part in parts)) <= margin
         return self.where(np.logical_and.reduce([adds_up, *(part.smooth for part in parts)]))
 

@@ -28,8 +28,7 @@ def is_float(dtype: DTypeLike) -> bool:
 
 
 @functools.cache
-def _limits(dtype: DTypeLike) -> Any:
-    found = dtype_of(dtype)
+def _limits(found: np.dtype) -> Any:
     if found.kind == "f":
         return np.finfo(found)
     import ml_dtypes
@@ -38,15 +37,15 @@ def _limits(dtype: DTypeLike) -> Any:
 
 
 def epsilon(dtype: DTypeLike) -> float:
-    return float(_limits(dtype).eps)
+    return float(_limits(dtype_of(dtype)).eps)
 
 
 def smallest_normal(dtype: DTypeLike) -> float:
-    return float(_limits(dtype).smallest_normal)
+    return float(_limits(dtype_of(dtype)).smallest_normal)
 
 
 def largest(dtype: DTypeLike) -> float:
-    return float(_limits(dtype).max)
+    return float(_limits(dtype_of(dtype)).max)
 
 
 def wide(values: ArrayLike) -> np.ndarray:

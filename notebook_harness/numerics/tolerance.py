@@ -58,13 +58,17 @@ def allowed_error(
 
 
 def nudged(point: Arrays, step: float, rng: np.random.Generator, keep_ties: bool = False) -> dict[str, np.ndarray]:
-    """Each float times 1 + step·U(−1, 1), in its own dtype."""
+    """Each float times 1 + step·U(−1, 1), in its own dtype. Labels and masks stay, since a layer may test `== 1`."""
     moved = dict(point)
     for name, array in point.items():
-        if is_float(array.dtype):
+        if is_float(array.dtype) and not _is_labels(array):
             noise = per_value(array, rng.uniform(-1, 1, array.size)) if keep_ties else rng.uniform(-1, 1, array.shape)
             moved[name] = np.asarray(wide(array) * (1 + step * noise)).astype(array.dtype)
     return moved
+
+
+def _is_labels(array: np.ndarray) -> bool:
+    return bool(array.size) and float(array.flat[0]) in (-1, 0, 1) and bool(np.isin(wide(array), (-1, 0, 1)).all())
 
 
 def per_value(array: np.ndarray, draws: np.ndarray) -> np.ndarray:

@@ -20,3 +20,10 @@ def test_torch_sums_a_weight_gradient_in_half_precision_and_the_report_says_so()
     assert table.weight.grad.item() == 256  # not 1000
     report = nh.validate(torch_zoo.spec("Embedding", "bfloat16"), checks=["differential"])
     assert any("sums that torch keeps in half precision" in note for note in report["differential"].notes)
+
+
+def test_cosine_embedding_loss_is_truly_wrong_in_float16():
+    x = torch.full((1, 12), 10, dtype=torch.float16)
+    assert torch.nn.CosineEmbeddingLoss()(x, x, torch.ones(1, dtype=x.dtype)) == 1  # equal vectors should give 0
+    report = nh.validate(torch_zoo.spec("CosineEmbeddingLoss", "float16"), checks=["reference"])
+    assert report["reference"].status == "xfailed"

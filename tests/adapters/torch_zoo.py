@@ -111,6 +111,9 @@ ZOO = {name: (getattr(nn, name), ROWS) for name in ACTIVATIONS} | {
     "TripletMarginLoss": (nn.TripletMarginLoss, FEATURES * 3),
 }
 
+#: Where torch is truly wrong, by module and dtype. test_torch_zoo.py shows the fault on its own.
+OVERFLOWS = nh.Known("the product of two squared norms overflows", when=lambda case: case.values != "normal")
+KNOWN = {("CosineEmbeddingLoss", "float16"): {"reference": OVERFLOWS}}
 DTYPES = ("float32", "float16", "bfloat16")
 #: A gradient counts as really compared if a relative fault of this size would have shown, in the tested dtype.
 SHOWN = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.25}
@@ -121,7 +124,7 @@ def spec(name, dtype, seed=0):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         module = build()
-    return nh.Spec(module, inputs, dtypes=[dtype], seed=seed)
+    return nh.Spec(module, inputs, dtypes=[dtype], seed=seed, expect=KNOWN.get((name, dtype), {}))
 
 
 def compared_gradients(report):
