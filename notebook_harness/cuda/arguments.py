@@ -53,6 +53,11 @@ class Arguments:
     buffers: list[Buffer]
     pointers: list[Pointer]
 
+    def moved_to(self, copies: list[np.ndarray]) -> "Arguments":
+        """The same arguments in other memory, which the caller must keep alive."""
+        pairs = zip(self.buffers, copies, strict=True)
+        return replace(self, buffers=[replace(buffer, host=copy.ctypes.data) for buffer, copy in pairs])
+
     def pack(self, addresses: list[int]) -> bytes:
         """The parameter block, given the device address of each buffer."""
         packed = bytearray(self.block)

@@ -39,3 +39,12 @@ class Counters(Counts):
     """A launch's totals, and each source line's share."""
 
     lines: tuple[LineCounts, ...] = ()
+
+    def __str__(self) -> str:
+        rows = [*((line.place, line, line.text) for line in self.lines), ("total", self, "")]
+        width = max(len(place) for place, _, _ in rows)
+        table = [f"{'':{width}}  {'bytes':>12}  {'flops':>12}  sectors/request  bank conflicts"]
+        for place, counts, text in rows:
+            memory = f"{counts.sectors_per_request:15.1f}  {counts.bank_conflicts:14,}"
+            table.append(f"{place:{width}}  {counts.bytes_moved:12,}  {counts.flops:12,}  {memory}  {text}".rstrip())
+        return "\n".join(table)

@@ -4,6 +4,7 @@ import functools
 import inspect
 import operator
 import os
+import re
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
@@ -15,12 +16,15 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from notebook_harness.cuda import arguments, gpu, session
+from notebook_harness.cuda.counters import Counters
 from notebook_harness.cuda.faults import KernelError, KernelWarning
 from notebook_harness.cuda.launch import Launch, dim3
 from notebook_harness.cuda.source import Compiled, Source
 from notebook_harness.errors import IncompleteError, UsageError
 
 StrPath = str | os.PathLike[str]
+#: Options for host code, or for what NVRTC does anyway, or for a target other than the one that is emulated.
+_FOR_NVCC_ALONE = re.compile(r"-O\d|-g|-lineinfo|--expt-.*|--extended-lambda|--?(arch|gencode|Xcompiler)=.*")
 
 
 class Kernel:
@@ -74,6 +78,14 @@ class Kernel:
 
     def __call__(self, *args: object, block: Any, grid: Any = 1, shared: int = 0) -> None:
         """Launches the kernel and waits for it. Arrays and tensors are updated in place."""
+        self._launch(args, block, grid, shared)
+
+    def count(self, *args: object, block: Any, grid: Any = 1, shared: int = 0) -> Counters:
+        """Launches the kernel on the emulator, and gives its memory traffic and arithmetic by source line."""
+        with session.using(device="emulator", counters=True):
+            return self._launch(args, block, grid, shared).counters or Counters()
+
+    def _launch(self, args: tuple[object, ...], block: Any, grid: Any, shared: int) -> session.LaunchRecord:
         now = session.current()
         record = session.LaunchRecord(
             self.source.name, session.choose_device(), now.case, dim3("grid", grid), dim3("block", block)
@@ -96,13 +108,14 @@ class Kernel:
         finally:
             if now.log is None:  # a validation prints nothing, and reports these itself
                 _tell(record)
+        return record
 
 
 def _tell(record: session.LaunchRecord) -> None:
     if record.device != "cuda" or not record.ran:  # a GPU prints for itself
         sys.stdout.write(record.printed)
-    for warning in record.warnings:
-        warnings.warn(str(warning), KernelWarning, stacklevel=3)
+    for warning in record.warnings if record.ran else ():  # a filter could raise it in place of the KernelError
+        warnings.warn(str(warning), KernelWarning, stacklevel=4)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -126,12 +139,10 @@ def _on_gpu(launch: Launch, record: session.LaunchRecord) -> None:
 
 def _rehearse(launch: Launch, record: session.LaunchRecord) -> None:
     """An illegal access kills the GPU's context for the whole process, so the emulator goes first, on copies."""
-    buffers = launch.arguments.buffers
-    copies = [buffer.bytes().copy() for buffer in buffers]
-    spares = [replace(buffer, host=copy.ctypes.data) for buffer, copy in zip(buffers, copies, strict=True)]
+    copies = [buffer.bytes().copy() for buffer in launch.arguments.buffers]
     try:
         with launch.kernel.variables.restored():
-            _on_emulator(replace(launch, arguments=replace(launch.arguments, buffers=spares)), record)
+            _on_emulator(replace(launch, arguments=launch.arguments.moved_to(copies)), record)
     except IncompleteError as error:
         record.unchecked = str(error)
 
@@ -157,7 +168,8 @@ def _source(
     include: Sequence[StrPath] | StrPath,
     options: Sequence[str] | str,
 ) -> Source:
-    flags = options.split() if isinstance(options, str) else list(options)
+    flags = re.sub(r"(?<!\S)(-[DI])\s+", r"\1", options).split() if isinstance(options, str) else list(options)
+    flags = [flag for flag in flags if not _FOR_NVCC_ALONE.fullmatch(flag)]
     folders = [include] if isinstance(include, str | os.PathLike) else list(include)
     folders += [flag[2:] for flag in flags if flag.startswith("-I")]
     macros = [

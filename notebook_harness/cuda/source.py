@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -50,6 +50,15 @@ class Compiled:
     stamps: dict[Path, tuple[int, int] | None] = field(repr=False)
 
     options: tuple[str, ...] = ()
+    source: "Source | None" = field(default=None, repr=False)
+
+    @cached_property
+    def unoptimised(self) -> "Compiled":
+        """The same kernel and variables, with each access where the source has it."""
+        if self.source is None:
+            return self
+        plain = replace(self.source, options=(*self.options, "--Ofast-compile=max")).compile()
+        return replace(plain, options=self.options, source=None)
 
     @cached_property
     def variables(self) -> Variables:
@@ -99,7 +108,7 @@ class Source:
         texts, stamps = self.read()
         entry = cache.key("ptx", self.name, texts, self.options, self.folders, nvrtc.fingerprint())
         ptx, mangled, described, names = json.loads(cache.remember(entry, lambda: self._build(texts)))
-        return Compiled(self.name, mangled, signature.decode(described, names), ptx, texts, stamps, self.options)
+        return Compiled(self.name, mangled, signature.decode(described, names), ptx, texts, stamps, self.options, self)
 
     def _build(self, texts: dict[str, str]) -> bytes:
         from notebook_harness.cuda.device_code import DeviceCode  # a cached kernel is spared the import

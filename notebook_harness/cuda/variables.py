@@ -66,11 +66,18 @@ class Variables:
             raise UsageError(f"{name} takes {content.size} bytes, so it can't hold {wanted}. Give its dtype.")
         return content.view(wanted)
 
+    def saved(self) -> dict[str, np.ndarray]:
+        """Copies of those that a launch or the user has touched."""
+        return {symbol: content.copy() for symbol, content in self._store.items()}
+
     @contextmanager
     def restored(self) -> Iterator[None]:
-        before = {symbol: content.copy() for symbol, content in self.in_use.items()}
+        before = {symbol: content.copy() for symbol, content in self.in_use.items()} | self.saved()
         try:
             yield
         finally:
-            for symbol, content in before.items():
-                self.in_use[symbol][...] = content
+            self.load(before)
+
+    def load(self, saved: dict[str, np.ndarray]) -> None:
+        for symbol, content in saved.items():
+            self._store[symbol][...] = content

@@ -76,6 +76,22 @@ def test_the_events_enclose_the_launch_alone(stand_in):
     assert stand_in.events == ["copy", "copy", "event", "launch", "event", "copy", "copy"]
 
 
+def test_a_timed_launch_has_no_rehearsal_and_a_cold_cache(stand_in):
+    log = []
+    with session.using(timing=True, log=log):
+        apply(np.zeros(4, np.float32), np.ones(4, np.float32), 4)
+    assert stand_in.events[2:5] == ["memset", "event", "launch"]
+    assert log[0].coverage is None
+    assert (round(gpu.limits().bandwidth / 1e10), round(gpu.limits().flops / 1e12)) == (335, 67)  # an H100's
+
+
+def test_variables_go_in_and_out_and_the_rehearsal_leaves_them(cuda):
+    kernel = nh.Kernel.from_source("__constant__ int by; __device__ int sum; __global__ void k() { sum += by; }", "k")
+    kernel.variable("by", np.int32)[0], kernel.variable("sum", np.int32)[0] = 5, 1
+    kernel(block=1)
+    assert kernel.variable("sum", np.int32)[0] == 6
+
+
 def test_guard_bands_catch_a_stray_write(stand_in):
     stand_in.tamper = lambda: next(iter(stand_in.memory.values())).put(-1, 0)
     with pytest.raises(nh.KernelError, match="on the GPU, apply wrote outside"):

@@ -60,6 +60,13 @@ def test_the_twin_is_clean(name):
         assert launch(name, False, order).warnings == ()
 
 
+def test_the_docs_show_the_finding_as_it_is(root):
+    with pytest.raises(nh.KernelError) as caught:
+        kernel = nh.Kernel(root / "examples" / "row_sum.cu", "row_sum")
+        kernel(nh.empty(4), np.ones((4, 1000), np.float32), 1000, grid=4, block=128)
+    assert f"```text\n{caught.value}\n```" in (root / "docs" / "find-a-race.md").read_text(encoding="utf-8")
+
+
 def test_a_race_gives_both_sides_and_counts_its_repeats():
     with pytest.raises(nh.KernelError) as caught:
         launch("blocks_share_an_output", True, "reversed")

@@ -1,6 +1,7 @@
 """Files as people write them: with host code, ordinary includes and libraries."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import notebook_harness as nh
-from notebook_harness.cuda import session
+from notebook_harness.cuda import cache, session
 from notebook_harness.cuda.device_code import DeviceCode
 
 SOURCES = Path(__file__).with_name("sources")
@@ -97,10 +98,12 @@ def test_a_header_included_through_a_macro_is_watched_too(tmp_path):
         assert y[0] == value
 
 
-def test_fast_math_flushes_subnormals():
-    source = "__global__ void k(float* y) { y[0] = y[0] * y[1]; y[1] = expf(y[1]) / sinf(y[1]); }"
+def test_nvccs_options_and_fast_math_which_flushes_subnormals():
+    source = """#include <cmath>
+    using namespace std;
+    __global__ void k(float* y) { y[0] = y[0] * y[1]; y[1] = exp(y[1]) / std::sin(y[ONE]); }"""
     y = np.float32([1e-40, 2])
-    nh.Kernel.from_source(source, "k", options="--use_fast_math")(y, block=1)
+    nh.Kernel.from_source(source, "k", options="-O3 -arch=sm_90 -D ONE=1 --use_fast_math")(y, block=1)
     np.testing.assert_allclose(y, [0, np.exp(2) / np.sin(2)], rtol=1e-6)
 
 
@@ -133,6 +136,14 @@ def test_the_cache_is_used_and_survives_damage(tmp_path, monkeypatch):
     assert source.compile().ptx == first
     shutil.rmtree(entry.parent)
     assert source.compile().ptx == first
+
+
+def test_parallel_writers_of_one_entry_never_show_a_part(tmp_path, monkeypatch):
+    monkeypatch.setenv("NOTEBOOK_HARNESS_CACHE", str(tmp_path))
+    content = bytes(range(256)) * 4096
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(lambda n: cache.remember(str(n // 8), lambda: content), range(64))) == {content}
+    assert len(list(tmp_path.glob("*/*"))) == 8
 
 
 @given(st.data())

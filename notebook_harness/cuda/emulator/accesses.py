@@ -67,6 +67,7 @@ class ThreadEmitter(ResumableEmitter):
             C.STRONG: strong or (action == "read" and self.analysis.is_peek(op)),
             C.BLOCK_SCOPE: "cta" in op.flags,
             C.ACQUIRES: acquires,
+            C.SPECULATIVE: action == "read" and not op.pick(f"{_STRONG} const") and self.analysis.has_fixed_address(op),
             C.IN_LIBRARY: self.kernel.is_in_library(op),
         }
         return sum(flag for flag, holds in wanted.items() if holds)

@@ -127,6 +127,9 @@ class Analysis:
                 found |= {op.origin for op in loop if polls(op) and self._canonical(op)[0] not in changing}
         return found
 
+    def has_fixed_address(self, op: Instruction) -> bool:
+        return isinstance(self._canonical(op)[0], ptx.Variable)
+
     def is_peek(self, load: Instruction) -> bool:
         """A plain read that prepares a compare-and-swap, min or max of the same address, as is the custom."""
         update = self._conditional_updates.get(self._canonical(load)) if self._conditional_updates else None

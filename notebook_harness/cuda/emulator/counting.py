@@ -1,15 +1,16 @@
 """The runtime's meters, added up by source line."""
 
 from collections import defaultdict
+from dataclasses import fields
 from typing import Any
 
-from notebook_harness.cuda.counters import Counters, LineCounts
+from notebook_harness.cuda.counters import Counters, Counts, LineCounts
 from notebook_harness.cuda.emulator.program import Metered
 from notebook_harness.cuda.source import Compiled
 
 
-def _totals(rows: list[tuple[int, ...]]) -> list[Any]:
-    return [sum(column) for column in zip(*rows, strict=True)]
+def _totals(rows: list[tuple[int, ...]]) -> dict[str, Any]:
+    return {field.name: sum(row[i] for row in rows) for i, field in enumerate(fields(Counts))}
 
 
 def read_meters(meters: Any, metered: list[Metered], kernel: Compiled) -> Counters:
@@ -18,5 +19,8 @@ def read_meters(meters: Any, metered: list[Metered], kernel: Compiled) -> Counte
         if meter.executions or meter.shared_requests:
             requests = (meter.requests, meter.sectors, meter.shared_requests, meter.bank_conflicts)
             by_line[file, line].append((*(meter.executions * amount for amount in each), *requests))
-    lines = [LineCounts(*_totals(rows), *kernel.quote(*place)) for place, rows in sorted(by_line.items())]
-    return Counters(*_totals([(0,) * 7, *(row for rows in by_line.values() for row in rows)]), *[tuple(lines)])
+    lines = []
+    for where, rows in sorted(by_line.items()):
+        place, text = kernel.quote(*where)
+        lines.append(LineCounts(**_totals(rows), place=place, text=text))
+    return Counters(**_totals([row for rows in by_line.values() for row in rows]), lines=tuple(lines))

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import math
 import weakref
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,9 @@ from notebook_harness.cuda.coverage import Coverage
 from notebook_harness.cuda.emulator import jit, printing, state
 from notebook_harness.cuda.emulator.counting import read_meters
 from notebook_harness.cuda.emulator.program import Program
+from notebook_harness.cuda.emulator.speculation import Snapshot
 from notebook_harness.cuda.emulator.state import C
-from notebook_harness.cuda.faults import KernelError
+from notebook_harness.cuda.faults import Fault, KernelError
 from notebook_harness.cuda.launch import Launch
 from notebook_harness.cuda.session import LaunchRecord, Session
 from notebook_harness.cuda.signature import short_name
@@ -38,10 +40,36 @@ _loaded: weakref.WeakKeyDictionary[Compiled, dict[bool, "_Loaded"]] = weakref.We
 
 def run(launch: Launch, session: Session, record: LaunchRecord) -> None:
     """Fills in the record, and raises `KernelError` for any fault."""
-    modes = _loaded.setdefault(launch.kernel, {})
-    if session.counters not in modes:
-        modes[session.counters] = _Loaded(launch.kernel, session.counters)
-    modes[session.counters].run(launch, session, record)
+    loaded = _load(launch.kernel, session.counters)
+    before = Snapshot(launch, loaded.written_buffers(launch)) if loaded.speculates else None
+    faults, doubtful = loaded.run(launch, session, record)
+    if before and doubtful:
+        refuted = _refuted(doubtful, before, session, replace(record))
+        faults = [fault for fault in faults if fault not in refuted]
+    record.warnings = tuple(fault for fault in faults if fault.is_warning)
+    # A read that comes too early finds nothing written. The race is the cause, so it speaks for both.
+    raced = {place for fault in faults if fault.kind == "race" for place in fault.places}
+    if errors := [f for f in faults if not f.is_warning and not (f.kind == "unwritten read" and f.places[0] in raced)]:
+        raise KernelError(errors)
+
+
+def _refuted(doubtful: list[Fault], before: Snapshot, session: Session, record: LaunchRecord) -> list[Fault]:
+    """Those that the launch doesn't have when it is run again with no optimisation. If it can't be, none."""
+    try:
+        with before.replayed() as launch:
+            faults, _ = _load(launch.kernel, False).run(launch, session, record)
+    except (IncompleteError, KernelError, nvrtc.CompileError):
+        return []
+    if any(fault.kind in ("stack overflow", "endless loop") for fault in faults):
+        return []
+    return [fault for fault in doubtful if fault.headline not in {confirmed.headline for confirmed in faults}]
+
+
+def _load(kernel: Compiled, metered: bool) -> "_Loaded":
+    modes = _loaded.setdefault(kernel, {})
+    if metered not in modes:
+        modes[metered] = _Loaded(kernel, metered)
+    return modes[metered]
 
 
 def _build(kernel: Compiled, metered: bool) -> bytes:
@@ -69,6 +97,7 @@ class _Loaded:
         self._library = jit.Library(code)
         self._accesses = np.array([site[-4:] for site in program.sites], np.uint32)
         self._static_shared = sum(static.size for static in program.statics if static.space == "shared")
+        self.speculates = any(site.flags & C.SPECULATIVE for site in program.sites)
         self._endless_in: object = None
         self._template = state.Launch(
             kernel=self._library.address(kernel.entry),
@@ -91,7 +120,8 @@ class _Loaded:
             region = self._regions[static.allocation] = Buffer(name, host, static.size, static.space != "const")
             _enter(self._template, static.allocation, region, _SPACES[static.space], static.space == "global")
 
-    def run(self, launch: Launch, session: Session, record: LaunchRecord) -> None:
+    def run(self, launch: Launch, session: Session, record: LaunchRecord) -> tuple[list[Fault], list[Fault]]:
+        """Gives what `Diagnosis.faults` does."""
         program, buffers = self._program, launch.arguments.buffers
         launch.check_limits(self._static_shared, program.max_threads)
         record.float_atomics = program.float_atomics
@@ -99,6 +129,8 @@ class _Loaded:
         order = self._schedule(shared, launch, session)
         addresses = [state.base_address(C.FIRST_FAR_ALLOCATION + i) for i in range(len(buffers))]
         packed = launch.arguments.pack(addresses)
+        if len(packed) != program.parameter_bytes:
+            raise IncompleteError(f"the parameters of {launch.kernel.name} are laid out otherwise in its PTX")
         parameters, executed = ctypes.create_string_buffer(packed), ctypes.create_string_buffer(len(program.runs))
         meters = (state.Meter * (len(program.meters)))() if self._metered else None
         shared.order, shared.parameters = order, ctypes.addressof(parameters)
@@ -114,15 +146,22 @@ class _Loaded:
         record.coverage = Coverage(launch.kernel, program.runs, executed.raw)
         if meters is not None:
             record.counters = read_meters(meters, program.meters, launch.kernel)
-        if shared.fault_count:
-            from notebook_harness.cuda.emulator.diagnosis import Diagnosis
+        if not shared.fault_count:
+            return [], []
+        from notebook_harness.cuda.emulator.diagnosis import Diagnosis
 
-            faults = Diagnosis(shared, launch, program, regions).faults()
-            record.warnings = tuple(fault for fault in faults if fault.is_warning)
-            if any(fault.kind == "endless loop" for fault in faults):
-                self._endless_in = session.log
-            if errors := [fault for fault in faults if not fault.is_warning]:
-                raise KernelError(errors)
+        faults, doubtful = Diagnosis(shared, launch, program, regions).faults()
+        if any(fault.kind == "endless loop" for fault in faults):
+            self._endless_in = session.log
+        return faults, doubtful
+
+    def written_buffers(self, launch: Launch) -> set[int]:
+        """Those that the kernel is expected to write to."""
+        program, arguments = self._program, launch.arguments
+        written = {pointer.buffer for pointer in arguments.pointers if pointer.position in program.written}
+        return written | {
+            i for i, buffer in enumerate(arguments.buffers) if program.writes_elsewhere and not buffer.const
+        }
 
     def _schedule(self, shared: Any, launch: Launch, session: Session) -> int:
         """Sets the launch's shape, order and budget. Gives the address of the thread order."""
@@ -153,12 +192,11 @@ class _Loaded:
         }
         _enter(shared, C.PARAMETER_ALLOCATION, regions[C.PARAMETER_ALLOCATION], C.CONST_SPACE)
         _enter(shared, C.DYNAMIC_ALLOCATION, regions[C.DYNAMIC_ALLOCATION], C.SHARED_SPACE)
-        written = {pointer.buffer for pointer in arguments.pointers if pointer.position in program.written}
+        written = self.written_buffers(launch)
         for i, buffer in enumerate(arguments.buffers):
-            expects_writes = i in written or (program.writes_elsewhere and not buffer.const)
             width = poison.telling_width(buffer.dtype, buffer.itemsize)
             regions[C.FIRST_FAR_ALLOCATION + i] = buffer
-            _enter(shared, C.FIRST_FAR_ALLOCATION + i, buffer, C.GLOBAL_SPACE, expects_writes, width)
+            _enter(shared, C.FIRST_FAR_ALLOCATION + i, buffer, C.GLOBAL_SPACE, i in written, width)
         return regions
 
 

@@ -1,5 +1,6 @@
 """The runtime's fault records, in words."""
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -39,17 +40,25 @@ class Diagnosis:
     program: Program
     regions: dict[int, Buffer]
 
-    def faults(self) -> list[Fault]:
-        """An unrolled line has many sites, and a race can be met from either side. Those are merged."""
-        merged: dict[tuple[str, ...], tuple[Fault, int]] = {}
+    def faults(self) -> tuple[list[Fault], list[Fault]]:
+        """All of them, and those that a speculative read may explain.
+
+        An unrolled line has many sites, and a race can be met from either side. Those are merged.
+        """
+        merged: dict[tuple[str, ...], list[tuple[Fault, Any]]] = defaultdict(list)
         for record in self.shared.faults[: self.shared.fault_count]:
             fault = self._describe(record)
-            first, count = merged.get(key := (fault.headline, *fault.places), (fault, 0))
-            merged[key] = first, count + record.count
-        found = [replace(f, details=(*f.details, *[f"seen {n:,} times"] * (n > 1))) for f, n in merged.values()]
-        # A read that comes too early finds nothing written. The race is the cause, so it speaks for both.
-        raced = {place for fault in found if fault.kind == "race" for place in fault.places}
-        return sorted(found, key=lambda fault: fault.kind == "unwritten read" and fault.places[0] in raced)
+            merged[fault.headline, *fault.places].append((fault, record))
+        found, doubtful = [], []
+        for same in merged.values():
+            fault, count = same[0][0], sum(record.count for _, record in same)
+            found.append(replace(fault, details=(*fault.details, *[f"seen {count:,} times"] * (count > 1))))
+            doubtful += found[-1:] * all(self._may_be_speculative(record) for _, record in same)
+        return found, doubtful
+
+    def _may_be_speculative(self, record: Any) -> bool:
+        sites = {C.UNWRITTEN_READ: [record.site], C.RACE: [record.site, record.other_site]}.get(record.kind, [])
+        return any(self.program.sites[site].flags & C.SPECULATIVE for site in sites)
 
     def _describe(self, record: Any) -> Fault:
         if record.kind == C.OUT_OF_MEMORY:

@@ -28,7 +28,7 @@ class KernelLowering:
             raise UnsupportedError(f"the PTX holds no kernel {name}")
         self.module, self.entry, self.metered = module, module.functions[name], metered
         self._user_files = {number for number, file in module.files.items() if is_user_file(file)}
-        self.parameters, _ = ptx.pack(self.entry.parameters)
+        self.parameters, self._parameter_bytes = ptx.pack(self.entry.parameters)
         self.declarations: set[str] = set()
         self.sites: list[Site] = []
         self._site_numbers: dict[Site, int] = {}
@@ -117,6 +117,7 @@ class KernelLowering:
             dynamic_offset=self.dynamic_offset,
             frame_bytes=frame_bytes + spare,
             local_bytes=local_bytes + spare,
+            parameter_bytes=self._parameter_bytes,
             max_threads=self.entry.max_threads,
             float_atomics=self.float_atomics,
         )

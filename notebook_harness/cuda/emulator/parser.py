@@ -21,6 +21,7 @@ _SPACES = {".global", ".const", ".shared", ".local", ".param"}
 _LARGEST, _LARGEST_NEAR = {"global": 2**32, "param": 2**15}, 2**23
 #: Shared memory that the system keeps, which cooperative groups use for tiles of several warps.
 _RESERVED = ptx.Variable("scratch of cooperative groups", "shared", 1024, 16)
+_LARGEST_ALIGNMENT = 4096
 _CLOSING = {"{": "}", "(": ")"}
 
 
@@ -130,6 +131,9 @@ class _Parser:
             if word == "align":
                 stated = int(self.take())
                 align = align if pointer else stated  # after `.ptr` it is the pointee's alignment
+            elif word == "attribute":  # as in .attribute(.managed)
+                self.expect("(")
+                self.operands(")")
             elif word in BITS:
                 type_ = word
             elif word in ("v2", "v4"):
@@ -147,7 +151,7 @@ class _Parser:
             f"{name}.{scope.number}" if scope.number else name,
             space,
             max(count * width, len(initial)),
-            max(align, 0) or width,
+            min(max(align, 0), _LARGEST_ALIGNMENT) or width,
             initial,
             dynamic=space == "shared" and count == 0,
             relocations=relocations,

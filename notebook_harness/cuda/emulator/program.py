@@ -61,6 +61,7 @@ class Program:
     #: Per thread, for call frames and for local memory.
     frame_bytes: int
     local_bytes: int
+    parameter_bytes: int
     max_threads: int
     float_atomics: bool
 

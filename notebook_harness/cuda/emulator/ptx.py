@@ -101,7 +101,7 @@ class Instruction:
 
     @cached_property
     def flags(self) -> frozenset[str]:
-        return frozenset(word for word in self.mnemonic.split(".")[1:] if word not in BITS)
+        return frozenset(word.removesuffix("::cta") for word in self.mnemonic.split(".")[1:] if word not in BITS)
 
     @property
     def type(self) -> str:

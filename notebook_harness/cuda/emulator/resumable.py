@@ -165,17 +165,20 @@ class ResumableEmitter(Emitter):
         if label not in self.labels:
             self.jump(label)
             return
-        cost = 1 + (self.lowered - self.labels[label]) // _INSTRUCTIONS_PER_STEP
-        fuel = self(f"sub i64 {self.get('fuel', 'i64')}, {min(cost, _MOST_STEPS)}")
+        self._burn(min(1 + (self.lowered - self.labels[label]) // _INSTRUCTIONS_PER_STEP, _MOST_STEPS))
+        if self.analysis.may_wait(self.instruction):
+            self.stop(C.SPINNING, resume_at=label)
+        else:
+            self.jump(label)
+
+    def _burn(self, steps: int) -> None:
+        """Loops and calls cost fuel. When it runs out, the runtime looks at the budget and for Ctrl-C."""
+        fuel = self(f"sub i64 {self.get('fuel', 'i64')}, {steps}")
         self.put("fuel", f"i64 {fuel}")
         with self.when(self(f"icmp sle i64 {fuel}, 0"), rare=True):
             stopped = self.runtime("nh_refuel", "i32", self.site())
             with self.when(self(f"icmp ne i32 {stopped}, 0")):
                 self.end(f"ret i32 {C.ABORTED}")
-        if self.analysis.may_wait(self.instruction):
-            self.stop(C.SPINNING, resume_at=label)
-        else:
-            self.jump(label)
 
     def call_function(self, name: str, arguments: list[ptx.Variable], results: list[ptx.Variable]) -> None:
         if name == "__assertfail":
@@ -192,6 +195,7 @@ class ResumableEmitter(Emitter):
             return
         callee = self.kernel.callee(name, caller=self.function.name)
         offsets, _ = _frame_layout(callee)
+        self._burn(1)
         end = self.offset(self._child_frame(), self(f'load i64, ptr @"{name}.frame_bytes"'))
         with self.when(self(f"icmp ugt ptr {end}, {self.get('frames_end', 'ptr')}"), rare=True):
             self.abort(C.STACK_OVERFLOW)

@@ -78,7 +78,9 @@ def store(emit: Emitter, op: Instruction) -> None:
         emit.do(f"store {llvm(op.type)} {value}, ptr {emit.offset(pointer, i * size)}, align 1")
 
 
-@define("atom red", f"{INTEGERS} {WORDS} {FLOATS}", f"global shared {_UPDATES} {_ORDERING}")
+@define("atom red", "s32 u32 s64 u64", f"global shared add min max inc dec {_ORDERING}")
+@define("atom red", WORDS, f"global shared and or xor exch cas {_ORDERING}")
+@define("atom red", FLOATS, f"global shared add {_ORDERING}")
 @define("atom red", "f16 f16x2", f"global shared add noftz {_ORDERING}")
 def atomic(emit: Emitter, op: Instruction) -> None:
     address, *operands = op.operands[op.opcode == "atom" :]

@@ -44,3 +44,17 @@ def find(instruction: Instruction) -> Row:
         if row.types.issuperset(instruction.types) and row.flags >= instruction.flags:
             return row
     raise UnsupportedError("")
+
+
+def as_markdown() -> str:
+    """The table, for docs/instructions.md."""
+    opcodes: dict[Row, list[str]] = defaultdict(list)
+    for opcode, rows in TABLE.items():
+        for row in rows:
+            opcodes[row].append(opcode)
+    lines = []
+    for row, names in opcodes.items():
+        family = row.lower.__module__.rpartition(".")[2]
+        cells = (family, f"`{' '.join(sorted(names))}`", " ".join(sorted(row.types)), " ".join(sorted(row.flags)))
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(["| family | instructions | types | modifiers |", "|---|---|---|---|", *sorted(lines)])

@@ -65,6 +65,7 @@ enum AccessFlag {
   BLOCK_SCOPE = 8,  // strong within its own block only
   ACQUIRES = 16,  // the thread can learn from it what others have published
   IN_LIBRARY = 32,  // CUB and cooperative groups read scratch space that they then ignore
+  SPECULATIVE = 64,  // a read that the compiler may have moved out of its `if`: see speculation.py
 };
 
 enum Limits {
