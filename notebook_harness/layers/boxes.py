@@ -120,8 +120,8 @@ class MultiboxPrior(BuiltIn, op="multibox_prior"):
     def check(self, data: np.ndarray) -> None:
         require(data.ndim == 4 and all(data.shape[2:]), self, "data [N, C, H, W], with H and W at least 1", data)
 
-    def _dtype(self, data: np.ndarray) -> type:
-        return np.float64 if data.dtype == np.float64 else np.float32
+    def _dtype(self, data: np.ndarray) -> np.dtype:
+        return np.dtype(np.float64 if data.dtype == np.float64 else np.float32)
 
     def _steps(self, data: np.ndarray) -> list[float]:
         return [step if step > 0 else 1 / size for step, size in zip(self.steps, data.shape[2:], strict=True)]
