@@ -30,7 +30,7 @@ def detector_inputs() -> list[Input]:
 
     def probabilities(rng: np.random.Generator, sizes: Sizes) -> np.ndarray:
         shares = rng.dirichlet(np.full(sizes["classes"], 0.3), (sizes["batch"], sizes["anchors"]))
-        return np.round(shares.mT * 8 * _GRID) / (8 * _GRID)
+        return np.round(shares.mT * _GRID) / _GRID
 
     def predictions(rng: np.random.Generator, sizes: Sizes) -> np.ndarray:
         return rng.standard_normal((sizes["batch"], 4 * sizes["anchors"]))
@@ -202,7 +202,8 @@ class MultiboxTransformLoc(BuiltIn, op="multibox_transform_loc"):
 
     @classmethod
     def sweep(cls, rng: np.random.Generator) -> Spec:
-        return detector_spec(cls(), {"unclipped": cls(False, 0.3, (0.1, 0.2, 0.3, 0.4))})
+        # Only a score of 0 meets its threshold without sitting on a jump, which the checks leave out.
+        return detector_spec(cls(), {"unclipped": cls(False, 0.3, (0.1, 0.2, 0.3, 0.4)), "all": cls(threshold=0)})
 
 
 @dataclass
