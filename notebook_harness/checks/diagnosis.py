@@ -34,7 +34,7 @@ def _paragraph(same: list[Finding], shrinker: "_Shrinker") -> str:
         return f"{same[0]}\n  rerun: {trial.rerun(check, '')}"
     smallest, passing = shrinker.shrink(same[0])
     plainest = [finding for finding in same if finding.case == runnable[0]]
-    clearest = next((finding for finding in (*plainest, *same) if finding.size >= _TELLING_SIZE), smallest)
+    clearest = next((finding for finding in (*plainest, smallest, *same) if finding.size >= _TELLING_SIZE), smallest)
     clearest = smallest if smallest.headline == clearest.headline else clearest
     count = len({finding.case for finding in same})
     lines = [

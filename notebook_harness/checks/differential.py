@@ -12,6 +12,7 @@ from notebook_harness.checks.probes import Probe, Prober, Reading
 from notebook_harness.checks.sample import Sample
 from notebook_harness.checks.trial import Trial
 from notebook_harness.core.result import Agreement, Comparison, Result
+from notebook_harness.core.runner import Runner
 from notebook_harness.numerics import differences
 from notebook_harness.numerics.floats import EPS32, finite, norm
 from notebook_harness.numerics.statistics import ErrorStats, absolute_error, error_ratio, sensitivity
@@ -76,7 +77,7 @@ class _Exam:
             self._examine(prober, group)
 
     def _examine(self, prober: Prober, group: list[str]) -> None:
-        sample, fine = self.sample, self.sample.fine
+        sample, fine = self.sample, _finer_backward(self.sample)
         probes = _probes(prober, group)
         readings = [prober.read(fine, probe) for probe in probes] if fine else []
         verified = bool(readings) and all(reading.holds for reading in readings)
@@ -136,10 +137,15 @@ class _Exam:
         self.evidence.comparisons.append(Comparison(self.sample.case.id, subject, stats, sensitivity(numeric, allowed)))
 
 
+def _finer_backward(sample: Sample) -> Runner | None:
+    """Differences that are no finer than the tested dtype can't vouch for another backward."""
+    return sample.fine if sample.ruler_eps < max(EPS32, sample.arithmetic.eps) else None
+
+
 def _groups(prober: Prober, targets: list[str]) -> list[list[str]]:
     """Targets whose gradients are of a size, so that none can hide another."""
-    sample, fine = prober.sample, prober.sample.fine
-    if not fine or len(targets) == 1:
+    sample, fine = prober.sample, _finer_backward(prober.sample)
+    if not fine or len(targets) == 1 or sample.ruler_eps >= EPS32:
         return [[target] for target in targets]
     sizes = {
         t: float(np.abs(finite(prober.gradient(fine, t))).sum()) * differences.spread(sample.point[t]) for t in targets
@@ -160,7 +166,7 @@ def _probes(prober: Prober, group: list[str]) -> list[Probe]:
     for number in range(3):
         # Moving tied values together stays on a kink, where the gradient must still be right.
         keep_ties = sample.tied and number == 2
-        if number == 2 and not keep_ties and sample.fine:
+        if number == 2 and not keep_ties and sample.fine and sample.ruler_eps < EPS32:
             break  # its tight bound leaves no room for errors that cancel by chance
         directions = {t: differences.direction(sample.ruler_point[t], rng, keep_ties) for t in group}
         for target in group if number == 1 else ():

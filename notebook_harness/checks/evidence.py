@@ -182,15 +182,22 @@ class Evidence:
         """A pass needs a comparison that could have failed. Zeros count only if something independent gave them."""
         if failure := self._failure():
             return failure
-        sharp = [c.sensitivity for c in self.comparisons if c.sensitivity is not None and not c.is_blind]
+        sharp = [c for c in self.comparisons if c.sensitivity is not None and not c.is_blind]
         all_zero = zeros_count and self.comparisons and all(c.sensitivity is None for c in self.comparisons)
         if not sharp and not all_zero:
             return self._result(Status.INCOMPLETE, self._why_nothing_held())
         if blind := sum(comparison.is_blind for comparison in self.comparisons):
             self.notes.append(f"{blind} comparison(s) would have accepted all zeros, and don't count.")
-        typical = float(np.median([s for s in sharp if s])) if any(sharp) else 0
-        shown = f"; a relative fault of {typical:.0e} would show" if typical else "; any fault would show" * bool(sharp)
-        return self._result(Status.PASSED, passed + shown)
+        return self._result(Status.PASSED, passed + self._sensitivity(sharp))
+
+    def _sensitivity(self, sharp: list[Comparison]) -> str:
+        """The median over standard-normal cases, since the extreme ones are there to provoke and not to measure."""
+        normal = {case.id for case in self.trial.cases if case.values == "normal"}
+        inexact = [c for c in sharp if c.sensitivity]
+        if not inexact:
+            return "; any fault would show" * bool(sharp)
+        typical = np.median([c.sensitivity or 0 for c in [c for c in inexact if c.case in normal] or inexact])
+        return f"; a relative fault of {typical:.0e} would show"
 
     def _why_nothing_held(self) -> str:
         if self.comparisons or self.trial.samples or not self.trial.dropped:

@@ -21,6 +21,8 @@ class Runners:
         self._originals: dict[tuple[object, ...], Runner] = {}
         #: Whether the own float64 form's backward computes in float64 too; None until that is measured.
         self.exact_backward: bool | None = None
+        #: Whether any sample has shown the layer to be random; None until one is asked.
+        self.is_random: bool | None = None
 
     @cached_property
     def on_own_form(self) -> "Runners | None":

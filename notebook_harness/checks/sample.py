@@ -28,6 +28,7 @@ _OWN_DTYPE_STEP = 4
 _MEASURED_TERMS = 5000
 #: Measured noise may widen a bound only this far.
 _NOISE_LIMIT = 100
+_RESEEDS = 8
 
 
 class Sample:
@@ -82,9 +83,11 @@ class Sample:
             again = self.subject.on(self.subject.layer, seed).forward(self.point)
             return all(identical(again[name], output) for name, output in self.outputs.items())
 
-        # A few elements may well survive one new dropout mask.
-        seeds = range(1, 2 if self.size > 256 else 4 if self.size > 16 else 12)
-        return not all(repeats(self.case.seed + n) for n in seeds) and repeats(self.case.seed)
+        if not self.runners.is_random:
+            # A mask over a few samples may well come out the same again, so the first sample tries several seeds.
+            seeds = range(1, 1 + (_RESEEDS if self.runners.is_random is None else 1))
+            self.runners.is_random = not all(repeats(self.case.seed + n) for n in seeds) and repeats(self.case.seed)
+        return self.runners.is_random
 
     @cached_property
     def _oracle_runner(self) -> Runner:
