@@ -38,8 +38,8 @@ def outputs_agree(sample: Sample, evidence: Evidence) -> bool:
     return agree
 
 
-def is_finite(sample: Sample, target: str, evidence: Evidence) -> bool:
-    """Even on a kink, which the probes leave out, a gradient must be finite."""
+def can_be_probed(sample: Sample, target: str, evidence: Evidence) -> bool:
+    """Even on a kink, which the probes leave out, a gradient must be finite where the outputs are."""
     gradient = sample.gradients.get(target)
     if gradient is None or not (broken := ~np.isfinite(wide(gradient))).any():
         return True
@@ -52,7 +52,7 @@ def is_finite(sample: Sample, target: str, evidence: Evidence) -> bool:
         detail = f"at {np.argwhere(broken)[0].tolist()}, although the outputs are finite"
         headline = f"the gradient of {target} is {pattern}"
         evidence.add(sample, headline, detail, kind=f"{target} not finite", arrays={"got": gradient})
-    return False
+    return meant and not near_overflow and not broken.all()
 
 
 def _is_so_in_the_reference(sample: Sample, target: str) -> bool:

@@ -13,12 +13,12 @@ _GAIN = 16
 #: Its errors may be this many times its own rounding.
 _SLACK = 16
 #: This nudge draws new rounding errors, and hardly changes an error in the formula.
-_NUDGE, _STEADY = 2.0**-7, 0.25
+_NUDGE, _STEADY, _TRIALS = 2.0**-7, 0.25, 8
 
 
 def judge_small_columns(sample: Sample, name: str, evidence: Evidence) -> None:
     """A column may be small through cancellation, and then its error is noise of the row's size. So only an error
-    that stays the same at a nearby point counts."""
+    that stays the same at nearby points counts."""
     got, expected = finite(sample.outputs[name]), finite(sample.ruler_outputs[name])
     if sample.case.values != "normal" or not is_float(sample.outputs[name].dtype) or got.ndim < 2:
         return
@@ -35,7 +35,7 @@ def judge_small_columns(sample: Sample, name: str, evidence: Evidence) -> None:
         suspects = (_GAIN * own < sample.allowed[name]) & (np.abs(error) > own) & ~saturated
         if not (suspects.mean(others) >= 0.5).any():
             continue
-        for trial in range(2):
+        for trial in range(_TRIALS):
             suspects &= np.abs(_error_nearby(sample, name, trial) - error) < _STEADY * np.abs(error)
         if (wrong := suspects.mean(others, keepdims=True) >= 0.5).any():
             bound = Bound(np.where(wrong, own, sample.allowed[name]).copy)

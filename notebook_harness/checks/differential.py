@@ -65,6 +65,8 @@ class _Exam:
     def __init__(self, sample: Sample, evidence: Evidence) -> None:
         self.sample, self.evidence, self.key = sample, evidence, (sample.case.variant, sample.case.dtype)
         self.misses: list[Miss] = []
+        #: The targets that were probed, and whether a probe could tell the gradient from zero.
+        self.seen: dict[str, bool] = {}
         #: Per target, (numeric, analytic) for each probe, as slopes along a direction of unit length.
         self.points: dict[str, list[tuple[float, float]]] = {}
 
@@ -72,7 +74,7 @@ class _Exam:
         sample, prober = self.sample, Prober(self.sample)
         for target in sample.targets:
             prober.gradient(sample.subject, target)  # raises for a wrong shape
-        targets = [target for target in sample.targets if backward_rules.is_finite(sample, target, self.evidence)]
+        targets = [target for target in sample.targets if backward_rules.can_be_probed(sample, target, self.evidence)]
         for group in _groups(prober, targets):
             self._examine(prober, group)
 
@@ -88,8 +90,8 @@ class _Exam:
         if fine and sample.fine_is_own and probes:
             missed = [probe for probe, reading in zip(probes, readings, strict=True) if not reading.holds]
             if verified or any(self._own_form_fails(prober, group[0], probe) for probe in missed):
-                subject = spoken(sample, group[0]) if len(group) == 1 else f"the gradients of {' and '.join(group)}"
-                self._record(f"{subject}, probed in float64", readings)
+                others = f" with {len(group) - 1} more" * (len(group) > 1)
+                self._record(group, f"{spoken(sample, group[0])}{others}, probed in float64", readings)
                 if not verified:
                     return
         for target in group if probes else ():
@@ -128,13 +130,15 @@ class _Exam:
             if not reading.holds:
                 self.misses.append(Miss(prober, subject, target, probe, reading))
                 break
-        self._record(f"{spoken(self.sample, target)}, probed", readings)
+        self._record([target], f"{spoken(self.sample, target)}, probed", readings)
         return readings[-1].holds
 
-    def _record(self, subject: str, readings: list[Reading]) -> None:
+    def _record(self, targets: list[str], subject: str, readings: list[Reading]) -> None:
         analytic, numeric, allowed = np.array([(r.analytic, r.numeric, r.allowed) for r in readings]).T
         stats = ErrorStats.of(analytic, numeric, allowed, self.sample.case.dtype)
-        self.evidence.comparisons.append(Comparison(self.sample.case.id, subject, stats, sensitivity(numeric, allowed)))
+        comparison = Comparison(self.sample.case.id, subject, stats, sensitivity(numeric, allowed))
+        self.evidence.comparisons.append(comparison)
+        self.seen |= {target: self.seen.get(target, False) or not comparison.is_blind for target in targets}
 
 
 def _finer_backward(sample: Sample) -> Runner | None:
@@ -226,10 +230,8 @@ def _note_weaknesses(exams: list[_Exam], evidence: Evidence) -> None:
     if any(exam.sample.ruler_eps >= EPS32 for exam in exams):
         evidence.unverified.append("small gradient errors: with no true float64 form, the differences are coarse")
     for target in dict.fromkeys(target for exam in exams for target in exam.sample.targets):
-        mine = [c for c in evidence.comparisons if c.subject.startswith(f"the gradient of {target},")]
-        shared = any(f" {target}" in c.subject and c.subject.startswith("the gradients") for c in evidence.comparisons)
-        if all(comparison.is_blind for comparison in mine) and not (shared and evidence.comparisons):
-            why = "it is too small to tell from zero" if mine else "every output sits on a kink, or it is not finite"
+        if not any(seen := [exam.seen[target] for exam in exams if target in exam.seen]):
+            why = "it is too small to tell from zero" if seen else "every output sits on a kink, or it is not finite"
             evidence.unverified.append(f"the gradient of {target}: {why}")
     if left_out := sum(comparison.left_out for comparison in evidence.comparisons):
         half = ", or are sums that torch keeps in half precision" * any("16" in e.sample.case.dtype for e in exams)

@@ -70,7 +70,11 @@ class Prober:
         self.y, self.upstream = self._flat(sample.ruler_outputs), self._flat(sample.upstream)
         self.typical = self._flat({n: np.full(sample.outputs[n].shape, sample.typical[n]) for n in self.names})
         self._size = np.maximum(np.abs(finite(self.y)), self.typical * min(1.0, sample.input_scale))
+        #: Elements that no probe moves.
         self._fixed = {weight_name(name): mask for name, mask in sample.subject.layer.frozen_elements().items()}
+        if not all(np.isfinite(wide(sample.outputs[name])).all() for name in self.names):
+            for name, gradient in sample.gradients.items():
+                self._fixed[name] = self._fixed.get(name, False) | ~np.isfinite(wide(gradient))
         self._masked: dict[Runner, tuple[np.ndarray, Arrays]] = {}
         self._nudged: tuple[np.ndarray | None, list[Arrays]] = (None, [])
 
@@ -136,7 +140,7 @@ class Prober:
 
     def _within_bounds(self, target: str, along: np.ndarray, step: float) -> np.ndarray:
         if (fixed := self._fixed.get(target)) is not None:
-            return np.where(fixed, 0.0, along)
+            along = np.where(fixed, 0.0, along)
         argument = self.sample.spec.arguments.get(target)
         if argument is None or (argument.low is None and argument.high is None):
             return along

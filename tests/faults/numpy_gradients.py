@@ -181,3 +181,17 @@ def square_weight_gradient_is_transposed(faulty):
 @planted("differential", r"gradient of weight 'bias' is off by a constant factor of 0\.25 \(1/batch\)")
 def bias_gradient_averaged(faulty):
     return square("averaged" * faulty)
+
+
+@planted("differential", r"n=33 ")
+def gradient_is_wrong_beside_outputs_that_are_nan(faulty):
+    def backward(grad, x):
+        return grad / (2 * np.sqrt(x)) * (1 + faulty * (x.shape[1] == 33))
+
+    return nh.Spec(nh.Function(np.sqrt, backward), [nh.Input(("batch", "n"), make=mostly_positive)])
+
+
+def mostly_positive(rng, sizes):
+    x = rng.uniform(0.5, 2, (sizes["batch"], sizes["n"]))
+    x[:, 1::7] *= -1
+    return x
