@@ -102,6 +102,7 @@ def plot(rows: list[Row]) -> Figure:
 
 def write(rows: list[Row], options: argparse.Namespace) -> None:
     log = nh.NotebookOutput(title="Vision study", display=False)
+    log.contents = False
     log.h1("Eager against torch.compile")
     gpu = torch.cuda.get_device_name(options.device) if options.device.startswith("cuda") else ""
     log.p(
@@ -113,13 +114,14 @@ def write(rows: list[Row], options: argparse.Namespace) -> None:
     for phase in PHASES:
         if chosen := [row for row in rows if row.phase == phase]:
             log.h2(phase.capitalize())
-            columns = ("model", "backend", "batch", *Race.COLUMNS, "breaks", "eager error", "compiled error")
-            cells = [
-                (r.model, r.setting, r.batch, *r.race.cells, r.breaks, *(f"{error:.1e}" for error in r.errors))
-                for r in chosen
-            ]
-            log.table(cells, columns, "Errors are those of the logits against float64, as relative rms")
+            keys = ("model", "backend", "batch")
+            log.table([(r.model, r.setting, r.batch, *r.race.cells) for r in chosen], (*keys, *Race.COLUMNS))
             log.figure(plot(chosen), "Bars span the quartiles of the rounds.")
+            log.table(
+                [(r.model, r.setting, r.batch, r.breaks, *(f"{error:.1e}" for error in r.errors)) for r in chosen],
+                (*keys, "graph breaks", "eager error", "compiled error"),
+                "Errors of the logits against float64, as relative rms",
+            )
     for suffix in (".ipynb", ".html"):
         log.save(options.out.with_suffix(suffix))
 

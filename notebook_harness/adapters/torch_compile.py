@@ -15,7 +15,7 @@ from notebook_harness.adapters.compile_timing import Race, Setting
 from notebook_harness.adapters.tensors import tensors_in, to_tensor
 from notebook_harness.adapters.torch import TorchFunction, TorchModule
 from notebook_harness.adapters.torch_parts import steady_copy
-from notebook_harness.checks.evidence import Evidence, describe_exception
+from notebook_harness.checks.evidence import Evidence, counted, describe_exception
 from notebook_harness.checks.sample import Sample
 from notebook_harness.checks.trial import Trial
 from notebook_harness.core.inputs import BATCH
@@ -190,7 +190,7 @@ class _Duel:
 
     def _step(self, layer: Any, training: bool) -> None:
         """A bare call, without the harness's conversions."""
-        with torch.set_grad_enabled(training), torch.random.fork_rng(devices=[]):
+        with torch.set_grad_enabled(training):
             leaves = [x.detach().requires_grad_(training and x.is_floating_point()) for x in self._tensors]
             args, kwargs = self._split([leaf.clone() for leaf in leaves])
             if outputs := [y for y in tensors_in(layer._call(*args, **kwargs)) if y.requires_grad and training]:
@@ -268,7 +268,7 @@ class _Tables:
             return Finding(Status.INCOMPLETE, "torch.compile captured no graph, so only eager code ran")
         for phase, race in duel.races():
             self.times.append((label, phase, *race.cells))
-            self.gains += [f"{label} runs {race.speed_up[1]:.2f}× as fast as eager"] * (phase == "inference")
+            self.gains += [f"speed-up {race.speed_up[1]:.2f} with {label}"] * (phase == "inference")
         _, eager, compiled = duel.runs[0]
         for inputs, (graphs, other_eager, other_compiled) in zip(duel.batches, duel.runs, strict=True):
             shape = "×".join(map(str, next(iter(inputs.values())).shape))
@@ -308,7 +308,7 @@ def examine(trial: Trial) -> Result:
                 details += (f"the smallest sub-module that is wrong when compiled is {smallest[0]}: {smallest[1]}",)
             evidence.add(None, f"compiled with {label}, {finding.headline}", *details, status=finding.status)
     evidence.tables += tables.all()
-    breaks = f"{len(tables.breaks) or 'no'} graph break(s)"
+    breaks = counted(len(tables.breaks), "graph break")
     passed = f"compiled results are as near float64 as eager's; {', '.join(tables.gains)}; {breaks}"
     return replace(evidence.conclude(passed), part=part)
 

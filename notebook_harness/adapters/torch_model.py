@@ -93,8 +93,11 @@ class RecordedModel:
     def __init__(self, model: torch.nn.Module, arguments: Arguments, seed: int, batch_axis: Any, batched: bool) -> None:
         model = steady_copy(model)
         self.model, self.arguments, self.seed = model, arguments, seed
-        record(model, arguments.passed_to, seed)  # a first pass warms caches, and would spoil the times
         self.root = record(model, arguments.passed_to, seed)
+        # A first pass warms caches, so each call keeps the better of two times.
+        again = {call.name: call.seconds for call in record(model, arguments.passed_to, seed, deepest=-1).family()}
+        for call in self.root.family():
+            call.seconds = min(call.seconds, again.get(call.name, call.seconds))
         self.calls = [call for call in self.root.family() if not call.arguments or call.arguments.tensors]
         self._batch_axes = self._input_axes(batch_axis) if batched else {}
         self.batch_size = next((arguments.tensors[n].shape[axis] for n, axis in self._batch_axes.items()), 0)
