@@ -11,6 +11,7 @@ from typing import Any
 
 from notebook_harness.core.summary import Summary
 from notebook_harness.files import safe_stem, shipped
+from notebook_harness.notebook import markup
 from notebook_harness.notebook.output import REPORT_VARIABLE, NotebookOutput
 from notebook_harness.notebook.sections import write_report
 from notebook_harness.runs import journal
@@ -112,6 +113,9 @@ def _files(summary: Summary, notebook: Any) -> dict[str, bytes]:
 
     for scratch_path in ("input_path", "output_path"):
         notebook.metadata.get("papermill", {}).pop(scratch_path, None)
+    for cell in notebook.cells:  # a long list of cases to replay would push the verdict off the screen
+        if "injected-parameters" in cell.metadata.get("tags", ()) and markup.is_long(cell.source):
+            cell.metadata["jupyter"] = {"source_hidden": True}
     texts = {
         ".ipynb": export.to_text(notebook),
         ".html": export.to_html(notebook, summary.name),

@@ -67,7 +67,7 @@ def kernel_manager(guard: Guard) -> type:
         def format_kernel_cmd(self, extra_arguments: list[str] | None = None) -> list[str]:
             return [*self.kernel_spec.argv, *(extra_arguments or [])]  # braces in a path are not fields
 
-        async def shutdown_kernel(self, now: bool = False, restart: bool = False) -> None:
+        async def shutdown_kernel(self, now: bool = False, restart: bool = False) -> None:  # type: ignore[override]
             """The guard must end by itself, since it has the kernel's descendants to clear away."""
             process = self.provisioner.process  # type: ignore[union-attr]
             process.terminate()

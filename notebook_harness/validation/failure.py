@@ -70,7 +70,9 @@ class Failure:
 
         __tracebackhide__ = True
         if self.spec is None:
-            raise UsageError("this report has no layer to run, as it was loaded from a file: use its rerun line")
+            raise UsageError(
+                "a report that was loaded from a file, or of a whole model, can't rerun: use its rerun line"
+            )
         spec = replace(self.spec, checks=[self.check], require=(), expect={}, case=self._runnable_case(self.spec))
         with progress.listening(catcher := _Catcher()):
             result = run(spec, self.device)[self.check]

@@ -11,8 +11,8 @@ from notebook_harness.runs.nightly.digest import CheckDigest, LayerDigest, RunDi
 
 #: Earlier runs whose errors and times set what is usual.
 _BASELINE = 10
-#: Each night has another seed, so the worst error wanders. Errors far below what is allowed wander the most.
-_ERROR_GROWTH, _ERROR_FLOOR = 4, 0.05
+#: Each night has another seed, so the worst error wanders by up to a factor of 2, and by more if it is tiny.
+_ERROR_GROWTH, _ERROR_FLOOR = 3, 0.05
 #: A slowdown must pass the slowest earlier night by a factor, which is larger until the nights show their own noise,
 #: and then by some spreads of the repeats.
 _SETTLED, _SLOWDOWN, _EARLY_SLOWDOWN, _SPREADS, _CLOCK_NOISE = 3, 1.25, 2.0, 3, 2e-5

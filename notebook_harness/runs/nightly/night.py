@@ -47,7 +47,7 @@ class Night:
         if not (runs := archive.started()):
             raise UsageError(f"{archive.folder} holds no run to resume. Leave out --resume to start one.")
 
-        def decode(record: dict[str, Any]) -> Self:
+        def decode(record: dict[str, Any]) -> Any:
             jobs = [Job(**{**j, "checks": tuple(j["checks"]), "limits": Limits(**j["limits"])}) for j in record["jobs"]]
             return cls(archive, runs[-1], **{**record, "jobs": jobs})
 
