@@ -7,7 +7,7 @@ from pathlib import Path
 
 from notebook_harness.cuda.emulator import instructions, ptx
 from notebook_harness.cuda.emulator.accesses import ThreadEmitter
-from notebook_harness.cuda.emulator.analysis import Analysis, address_in
+from notebook_harness.cuda.emulator.analysis import Analysis, address_in, polls
 from notebook_harness.cuda.emulator.program import Metered, Program, Site, Static
 from notebook_harness.cuda.emulator.ptx import UnsupportedError
 from notebook_harness.cuda.emulator.state import C, base_address
@@ -40,6 +40,9 @@ class KernelLowering:
         #: Functions whose address is taken, and that address.
         self.targets: dict[str, int] = {}
         self._explore()
+        callees = [analysis for analysis in self.analyses.values() if not analysis.function.is_kernel]
+        #: If so, a loop may be waiting for another thread through any call.
+        self.callees_poll = any(polls(op) for analysis in callees for op in analysis.instructions)
         self.calls: dict[str, set[str]] = {name: set() for name in self.analyses}
         self.shared_offsets, self.dynamic_offset = {}, 0
         for variable in (v for v in self.allocations if v.space == "shared"):

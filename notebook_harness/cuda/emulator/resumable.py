@@ -51,7 +51,7 @@ class ResumableEmitter(Emitter):
         self.stops: list[tuple[Block, str]] = []
         #: Each label met so far, and how many instructions came before it.
         self.labels: dict[str, int] = {}
-        self.lowered = 0
+        self.lowered = self.last_call = 0
         self.in_run = False
 
     def field(self, name: str, index: int = 0, owner: str = "") -> str:
@@ -166,7 +166,9 @@ class ResumableEmitter(Emitter):
             self.jump(label)
             return
         self._burn(min(1 + (self.lowered - self.labels[label]) // _INSTRUCTIONS_PER_STEP, _MOST_STEPS))
-        if self.analysis.may_wait(self.instruction):
+        if self.analysis.may_wait(self.instruction) or (
+            self.kernel.callees_poll and self.last_call > self.labels[label]
+        ):
             self.stop(C.SPINNING, resume_at=label)
         else:
             self.jump(label)
@@ -196,6 +198,7 @@ class ResumableEmitter(Emitter):
         callee = self.kernel.callee(name, caller=self.function.name)
         offsets, _ = _frame_layout(callee)
         self._burn(1)
+        self.last_call = self.lowered
         end = self.offset(self._child_frame(), self(f'load i64, ptr @"{name}.frame_bytes"'))
         with self.when(self(f"icmp ugt ptr {end}, {self.get('frames_end', 'ptr')}"), rare=True):
             self.abort(C.STACK_OVERFLOW)

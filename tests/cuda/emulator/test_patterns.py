@@ -134,6 +134,11 @@ def test_a_read_at_a_fixed_address_is_still_checked():
         run("__shared__ int s[4]; if (t < 2) s[t] = 1; __syncthreads();\ny[t] += x[3] ? s[2] : 0;")
 
 
+def test_a_loop_may_wait_through_a_call():
+    prelude = "__device__ __noinline__ int peek(int* flag) { return atomicAdd(flag, 0); }"
+    assert run("if (t == 63) atomicExch(y, 1); else while (!peek(y)) {}", prelude)[0] == 1
+
+
 def test_exit_and_trap():
     np.testing.assert_array_equal(run('if (t > 3) asm volatile("exit;"); y[t] = 1;'), LANES < 4)
     for call in ("__trap()", "__brkpt()"):
