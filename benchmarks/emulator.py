@@ -48,7 +48,8 @@ void softmax(float* y, const float* x, int rows, int n) {
 FIRST_LAUNCH = """import re, sys, time, numpy as np, notebook_harness as nh
 peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 def launch(rows):
-    nh.Kernel(sys.argv[1], "softmax_rows", defines={"partial": "partial" + sys.argv[2]})(y, x, 1024, grid=rows, block=128)
+    renamed = {"partial": "partial" + sys.argv[2]}  # each version then has PTX of its own
+    nh.Kernel(sys.argv[1], "softmax_rows", defines=renamed)(y, x, 1024, grid=rows, block=128)
 x, y = np.ones((2, int(sys.argv[3]), 1024), np.float32)
 start = time.process_time()
 launch(1)

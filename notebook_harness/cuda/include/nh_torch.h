@@ -80,7 +80,9 @@ namespace torch {
 using namespace at;
 }
 
-template <class T, class Value> __device__ T gpuAtomicAdd(T* address, Value value) { return atomicAdd(address, T(value)); }
+template <class T, class Value> __device__ T gpuAtomicAdd(T* address, Value value) {
+  return atomicAdd(address, T(value));
+}
 template <class T, class Value> __device__ nh_narrow<T> gpuAtomicAdd(nh_narrow<T>* address, Value value) {
   return nh_narrow<T>(atomicAdd(&address->stored, T(float(value))));
 }

@@ -140,8 +140,8 @@ EXPORT u8* nh_read(Launch* launch, Thread* thread, u32 site, u64 address) {
 }
 
 // Writing what another thread has just written changes nothing, so it is only a warning.
-OUTLINE void check_overwrite(Launch* launch, Thread* thread, u32 site, u64 address, u64* writer, u64* reader, u64 oldest,
-                             bool same_value) {
+OUTLINE void check_overwrite(Launch* launch, Thread* thread, u32 site, u64 address, u64* writer, u64* reader,
+                             u64 oldest, bool same_value) {
   u64 wrote = *writer, read = *reader & FOREVER, mine = stamp_of(launch->block, thread, site);
   u32 flags = launch->accesses[site].flags;
   bool overlaps = wrote >= oldest && !is_ordered(launch, thread, wrote);

@@ -107,7 +107,8 @@ INLINE void order_lanes(Launch* launch, Warp* warp, u32 group, bool everyone) {
     u64 known = group >> other & 1 ? warp->changed : 0;
     for (u32 rest = group; rest && !(group >> other & 1); rest &= rest - 1)
       known = max(known, warp->lanes_synced[(__ffs(rest) - 1) * WARP_SIZE + other]);
-    for (u32 rest = group; rest && known; rest &= rest - 1) warp->lanes_synced[(__ffs(rest) - 1) * WARP_SIZE + other] = known;
+    for (u32 rest = group; rest && known; rest &= rest - 1)
+      warp->lanes_synced[(__ffs(rest) - 1) * WARP_SIZE + other] = known;
   }
 }
 

@@ -1,5 +1,6 @@
 // The emulator's scheduler. This folder runs on the CPU: NVRTC compiles it, and native.py lowers
-// the PTX to host code, so that users need no C compiler.
+// the PTX to host code, so that users need no C compiler. Loops say `#pragma unroll 1` because
+// NVRTC's unrolling is meant for a GPU, and would only make this slower to compile.
 //
 // Blocks run one after another. One whose threads keep waiting on memory is parked, so that the
 // block that it waits for can start.

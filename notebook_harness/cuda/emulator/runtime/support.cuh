@@ -26,7 +26,8 @@ OUTLINE void record(Launch* launch, u32 kind, u32 site, u32 thread, u64 address,
   }
   if (launch->fault_count >= (kind < FIRST_WARNING ? MAX_FAULTS : MAX_FAULTS / 2)) return;
   u64 block = launch->block ? launch->block->number : 0;
-  launch->faults[launch->fault_count++] = {kind, site, other_site, thread, other_thread, block, other_block, address, 1};
+  launch->faults[launch->fault_count++] =
+      {kind, site, other_site, thread, other_thread, block, other_block, address, 1};
 }
 
 INLINE void record_pair(Launch* launch, u32 kind, const Thread* one, const Thread* other) {

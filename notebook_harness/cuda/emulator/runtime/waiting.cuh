@@ -12,7 +12,8 @@ OUTLINE void share_acquired(Thread* threads, u32 count, u32 lanes, u32 state) {
   for (u32 pass = 0; pass < 2; ++pass)
 #pragma unroll 1
     for (u32 i = 0; i < count; ++i)
-      if (lanes >> i % WARP_SIZE & 1 && threads[i].state == state) threads[i].acquired = acquired |= threads[i].acquired;
+      if (lanes >> i % WARP_SIZE & 1 && threads[i].state == state)
+        threads[i].acquired = acquired |= threads[i].acquired;
 }
 
 // Frees each group of lanes that all wait with the same mask. Lanes that have left don't count.
@@ -110,8 +111,10 @@ INLINE bool release_barrier(Launch* launch, const Thread* first, bool all_waitin
     return false;
   if (block->observed) share_acquired(block->threads, launch->thread_count, ~0u, AT_BARRIER);
   if (expected) {
-    for (u32 rest = warps; rest; rest &= rest - 1) nh_arrive(launch, block->threads + (__ffs(rest) - 1) * WARP_SIZE, barrier);
-    for (u32 rest = warps; rest && !launch->stopped; rest &= rest - 1) depart(launch, block->warps + __ffs(rest) - 1, barrier);
+    for (u32 rest = warps; rest; rest &= rest - 1)
+      nh_arrive(launch, block->threads + (__ffs(rest) - 1) * WARP_SIZE, barrier);
+    for (u32 rest = warps; rest && !launch->stopped; rest &= rest - 1)
+      depart(launch, block->warps + __ffs(rest) - 1, barrier);
     block->arrived[barrier] = 0;
   } else {
     block->barrier = tick(block);
@@ -145,7 +148,8 @@ OUTLINE void record_deadlock(Launch* launch, u32 state) {
 #pragma unroll 1
   for (Thread* other = launch->block->threads; other < launch->block->threads + launch->thread_count; ++other) {
     bool wanted = other->index / WARP_SIZE == stuck->index / WARP_SIZE && stuck->mask >> other->index % WARP_SIZE & 1;
-    bool elsewhere = other->state != state || (state == AT_BARRIER ? other->barrier != stuck->barrier : other->mask != stuck->mask);
+    bool elsewhere = other->state != state ||
+                     (state == AT_BARRIER ? other->barrier != stuck->barrier : other->mask != stuck->mask);
     if (awaited == stuck && (wanted || state == AT_BARRIER) && elsewhere && !finished(other)) awaited = other;
   }
   record_pair(launch, DEADLOCK, stuck, awaited);
