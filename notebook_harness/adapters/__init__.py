@@ -19,7 +19,7 @@ def from_torch(function: Callable[..., Any], device: Any = None) -> Layer:
     try:
         from notebook_harness.adapters import torch as adapter
     except ModuleNotFoundError as error:
-        raise UsageError(f"from_torch needs PyTorch ({error}): pip install 'notebook-harness[torch]'") from None
+        raise UsageError(f"from_torch needs PyTorch ({error}): pip install torch") from None
     return adapter.from_torch(function, device)
 
 

@@ -20,7 +20,7 @@ _BUDGET = 2**15
 _BASE_BATCH, _BASE_SIZES, _SMALL_SIZES = 4, (19, 13, 10, 7, 9, 6, 11, 5), (3, 5, 2, 6, 7, 9, 10, 11)
 _SQUARE_SIZE = 8
 #: Round a warp, a usual block and the largest block, and one long axis.
-_SWEPT_SIZES = (1, 3, 31, 32, 33, 255, 256, 257, 1023, 1025, 4099)
+_SWEPT_SIZES = (1, 3, 31, 32, 33, 255, 256, 257, 1023, 1024, 1025, 4099)
 _SWEPT_BATCHES = (1, 3, 33, 257, 1025)
 #: Work grows no faster than the batch, so wide samples still get these batches, within this many elements.
 _BATCH_BUDGETS = {33: 2**18, 257: 2**17}

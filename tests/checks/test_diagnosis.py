@@ -116,3 +116,9 @@ def test_extra_cases_are_new_and_obey_the_spec():
     extra = cases(extra_cases=6) - cases()
     assert len(extra) == 6
     assert all(int(re.search(r"n=(\d+)", case)[1]) % 2 == 0 for case in extra)
+
+
+@pytest.mark.parametrize("size", [32, 256, 1024])
+def test_a_fault_on_one_round_size_is_found(size):
+    report = nh.validate(lambda x: x * (x.shape[1] != size), ROWS, reference=lambda x: x, checks=["reference"])
+    assert f"batch=1 n={size} " in report["reference"].message

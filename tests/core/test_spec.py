@@ -37,7 +37,7 @@ def test_a_mistake_in_the_call_raises_at_once(inputs, options, message):
 def test_the_sweep_covers_the_edges_and_names_get_different_sizes():
     cases = sweep.cases(nh.Spec(np.add, [("batch", "m", "n"), ("n",)]))
     assert len(set(cases[0].sizes.values())) == 3
-    assert {1, 3, 31, 33, 255, 257, 1023, 1025, 4099} <= {case["n"] for case in cases}
+    assert {1, 3, 31, 32, 33, 255, 256, 257, 1023, 1024, 1025, 4099} <= {case["n"] for case in cases}
     assert {"negative", "ties", "offset+1000", "scale1e-08"} <= {case.values for case in cases}
 
 
