@@ -58,7 +58,7 @@ def check_performance(trial: Trial) -> Result:
     except (Exception, SystemExit) as error:
         return evidence.skip(left_to_others(error))
     device = launches[0].device if launches else ""
-    with session.using(log=None):
+    with session.using(log=[]):
         for sizes in [sample.case.sizes] if trial.spec.case else _ladder(sample.spec, sample.case.sizes, device):
             try:
                 larger = trial.sample(replace(sample.case, sizes=sizes))

@@ -36,7 +36,7 @@ def precision_tables(trial: Trial) -> list[Table]:
             outputs = sample.outputs
     except (Exception, SystemExit):  # the check reports it
         return []
-    with session.using(log=None):
+    with session.using(log=[]):
         results = _in_every_dtype(sample, outputs)
     baseline: Arrays
     if sample.expected is not None and sample.oracle and sample.oracle.independent:

@@ -47,7 +47,7 @@ def measure(ready: Ready, subject: str, case: str, part: str = "") -> Reading:
 
 def _once(ready: Ready, **settings: Any) -> tuple[float, list[session.LaunchRecord]]:
     launches: list[session.LaunchRecord] = []
-    with session.using(log=None):
+    with session.using(log=[]):
         call = ready()
     with session.using(log=launches, **settings):
         start = time.perf_counter()

@@ -44,7 +44,7 @@ def check_training(trial: Trial) -> Result:
         return evidence.skip("no case lies in the layer's domain")
     sample, launches = samples[0], list[session.LaunchRecord]()
     try:
-        with session.using(log=None):
+        with session.using(log=[]):
             upstream, targets = sample.upstream, sample.targets
         with session.using(log=launches):
             outputs, gradients = sample.subject.vjp(sample.point, upstream) if targets else ({}, {})
@@ -59,7 +59,7 @@ def check_training(trial: Trial) -> Result:
     elements = sum(array.size for array in (*sample.point.values(), *outputs.values()))
     affordable = min(_ELEMENT_BUDGET // elements, _LAUNCH_BUDGET // max(len(launches), 1))
     steps = min(max(affordable, _FEWEST_STEPS), _MOST_STEPS)
-    with session.using(log=None):
+    with session.using(log=[]):
         runs = {
             problem: [_Run(sample, evidence, problem, names, optimiser, steps).train() for optimiser in OPTIMISERS]
             for problem, names in _problems(sample, learnable).items()

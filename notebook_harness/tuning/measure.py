@@ -74,7 +74,7 @@ def _times(plan: Plan) -> list[float]:
 def _check_the_gpu_works() -> None:
     """After an illegal access every launch fails, and right configurations must not be blamed for that."""
     try:
-        with session.using(log=None):
+        with session.using(log=[]):
             Kernel.from_source("__global__ void nothing() {}", "nothing")(block=1)
     except KernelError as error:
         advice = "Run the search again in a new process: with a cache, it resumes after the configuration at fault."

@@ -66,7 +66,7 @@ def longest_sum(plan: Plan, output: np.ndarray, elementwise: bool = False) -> in
 
 def verify(plan: Plan, outputs: Arrays, expected: Arrays) -> Measurement:
     """Its `sensitivity` is the smallest relative fault that would have shown in every output."""
-    with np.errstate(all="ignore"), session.using(log=None):
+    with np.errstate(all="ignore"), session.using(log=[]):
         found = [_Output(plan, name, outputs[name], expected[name]).judge() for name in expected]
     for verdict in (Verdict.WRONG, Verdict.INCOMPLETE):
         if rejected := [one for one in found if one.status == verdict]:

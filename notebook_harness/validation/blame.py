@@ -58,7 +58,7 @@ def blame(result: Result, trial: Trial, run_check: RunCheck) -> Result:
         return result
     innocent = result
     for finding in _telling(result):
-        with session.using(log=None):
+        with session.using(log=[]):
             inquiry = _Inquiry(result, trial, finding, run_check)
             verdicts = inquiry.verdicts("example")
             # Gradients are held element by element only on a case called normal, which finds finer faults.
