@@ -74,3 +74,11 @@ def test_batch_norm_tracks_its_statistics_as_torch_does():
         layer(x)
         for name, value in layer.state.items():
             np.testing.assert_allclose(value, getattr(module, name), rtol=1e-12)
+
+
+def test_a_reference_gets_a_modules_weights_and_running_statistics():
+    module = torch.nn.BatchNorm2d(3).eval()
+    module.running_mean += 2
+    for layer, reference in ((module, nh.layers.BatchNorm()), (torch.nn.Conv2d(3, 2, 3), nh.layers.Conv2d())):
+        report = nh.validate(layer, [(2, 3, 4, 4)], reference=reference, checks=["reference"])
+        assert report.ok, report
