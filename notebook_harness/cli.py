@@ -250,7 +250,8 @@ def nightly(
         with alone_in(archive.folder, _say):
             night = Night.latest(archive) if resume else _start_night(archive, settings, seed)
             left = len(night.unfinished_jobs())
-            _say(f"run {night.run}, seed {night.seed}: {left} of {len(night.jobs)} layers to do")
+            state = "it has already finished" if night.is_finished else f"{left} of {len(night.jobs)} layers to do"
+            _say(f"run {night.run}, seed {night.seed}: {state}")
             try:
                 with _progress(left) as finished:
                     night.work(_runner(settings.jobs, settings.scheduler, night.opened, settings.send), finished)
