@@ -80,6 +80,15 @@ class Summary:
             word = "NOT OK" if self.failures else f"NOT OK, since nothing {'was verified' if measured else 'passed'}"
         return f"{self.name} is {word}: {tally}" + "".join(f"; {allowance}" for allowance in self.allowances)
 
+    def explained_by(self, result: Result) -> Result | None:
+        """The `gpu` result, if all that another check found are kernel faults that it reports too.
+
+        A faulty launch stops every check that makes it, and is worth reading about once.
+        """
+        gpu = next((other for other in self.failures if other.check == "gpu" and other is not result), None)
+        kinds = {finding.kind for finding in result.findings}
+        return gpu if gpu and result.status == Status.FAILED and kinds and kinds <= {f.kind for f in gpu.findings} else None
+
     def to_json(self) -> dict[str, Any]:
         """Strict JSON: non-finite numbers are the strings "nan", "inf" and "-inf"."""
         derived = {"ok": self.ok, "verdict": self.verdict, "unverified": self.unverified}

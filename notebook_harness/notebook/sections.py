@@ -45,7 +45,10 @@ def banner(text: str, ok: bool, colour: str = "") -> Html:
 
 
 def _failures_first(summary: Summary) -> list[Result]:
-    return sorted(summary.results, key=lambda result: (not result.status.is_failure, result.status == Status.SKIPPED))
+    def rank(result: Result) -> tuple[bool, ...]:
+        return not result.status.is_failure, summary.explained_by(result) is not None, result.status == Status.SKIPPED
+
+    return sorted(summary.results, key=rank)
 
 
 def _heading(result: Result) -> str:
@@ -86,7 +89,7 @@ def brief_html(summary: Summary) -> Html:
     """What a `Report` shows of itself: the verdict, each failure with its evidence, and any measurements."""
     parts = [_overview(summary, linked=False), tag("p", f"Kernels ran on: {summary.device}") if summary.device else ""]
     parts += [markup.folded(table.title, _table(table, titled=False)) for table in summary.exhibits.tables]
-    for result in summary.failures:
+    for result in filter(lambda result: not summary.explained_by(result), summary.failures):
         parts += [tag("p", tag("b", _heading(result)), ": ", badge(result.status)), _diagnosis(result)]
         parts += [markup.folded(table.title, _table(table, titled=False)) for table in filter(_judges, result.tables)]
         if result.comparisons:
@@ -102,23 +105,28 @@ def write_report(log: NotebookOutput, summary: Summary, rerunnable: bool = True)
     log.contents = False  # the overview links to each section
     log.h1(summary.name)
     log.bundle({"text/html": _overview(summary, linked=True), "text/plain": summary.verdict})
-    if summary.device:
-        log.p(f"Kernels ran on: {summary.device}")
     if summary.description:
         log.out(summary.description)
+    versions = ", ".join(f"{name} {version}" for name, version in summary.versions.items())
+    known = [("device", summary.device or "CPU; no kernel ran"), ("versions", versions)]  # not after a crash
+    log.table([*(known if versions else ()), ("seed", summary.seed)])
     _write_exhibits(log, summary)
     if summary.parts:
         from notebook_harness.notebook import model_sections
 
         model_sections.write_parts(log, summary)
     for result in _failures_first(summary):
-        _write_section(log, result, with_purpose=not summary.parts)  # a whole model gets lighter checks
+        log.h2(_heading(result), anchor=result.check)
+        if result.check in CHECKS and not summary.parts:  # a whole model gets lighter checks
+            log.p(CHECKS[result.check].purpose)
+        if home := summary.explained_by(result):
+            pointer = markup.link(f"#{home.check}", _heading(home))
+            page = tag("p", badge(result.status), f": {result.headline}. See ", pointer, ".")
+            log.bundle({"text/html": page, "text/plain": str(result)})
+        else:
+            _write_evidence(log, result)
     if summary.parts:
         model_sections.write_part_details(log, summary)
-    log.h2("Environment", anchor="environment")
-    versions = ", ".join(f"{name} {version}" for name, version in summary.versions.items())
-    known = [("device", summary.device or "CPU; no kernel ran"), ("versions", versions)]  # not after a crash
-    log.table([*(known if versions else ()), ("seed", summary.seed)])
     if not rerunnable:
         log.p("This notebook shows stored results, and can't be rerun. Those of notebook-harness report can.")
     # Last, so that a notebook that was cut short is never taken for a finished one.
@@ -188,10 +196,7 @@ def _write_tables(log: NotebookOutput, tables: Iterable[Table]) -> None:
         log.bundle({"text/html": page, "text/plain": "\n".join(lines)})
 
 
-def _write_section(log: NotebookOutput, result: Result, with_purpose: bool) -> None:
-    log.h2(_heading(result), anchor=result.check)
-    if with_purpose and result.check in CHECKS:
-        log.p(CHECKS[result.check].purpose)
+def _write_evidence(log: NotebookOutput, result: Result) -> None:
     detailed = "\n" in result.message
     status = tag("p", _badge_of(result), "" if detailed else f": {result.message}")
     log.bundle(
