@@ -99,7 +99,7 @@ class Conv2d(BuiltIn, op="conv2d"):
             "strided": Spec(strided, [("batch", 3, 9, 11)], dims=FEW),
             "grouped": Spec(cls(groups=2), [("batch", 6, 5, 6), (4, 3, 2, 3), (4,)], dims=FEW),
         }
-        sizes = {"batch": [1, 2, 3, 4, 33], "h": [1, 3, 10, 33], "w": [1, 5, 13, 31, 32, 257]}
+        sizes = {"batch": [1, 2, 3, 4, 33], "h": [1, 3, 6, 33], "w": [1, 5, 7, 31, 32, 257]}
         return Spec(
             cls(random_weight(rng, 4, 2, 3, 3), padding=1, bias=random_weight(rng, 4)),
             [("batch", 2, "h", "w")],
