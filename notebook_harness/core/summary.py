@@ -87,7 +87,11 @@ class Summary:
         """
         gpu = next((other for other in self.failures if other.check == "gpu" and other is not result), None)
         kinds = {finding.kind for finding in result.findings}
-        return gpu if gpu and result.status == Status.FAILED and kinds and kinds <= {f.kind for f in gpu.findings} else None
+        return (
+            gpu
+            if gpu and result.status == Status.FAILED and kinds and kinds <= {f.kind for f in gpu.findings}
+            else None
+        )
 
     def to_json(self) -> dict[str, Any]:
         """Strict JSON: non-finite numbers are the strings "nan", "inf" and "-inf"."""

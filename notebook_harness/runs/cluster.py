@@ -53,7 +53,7 @@ def _connect(address: str) -> Any:
     try:
         from distributed import Client
     except ImportError:
-        raise UsageError("--scheduler needs Dask: pip install 'notebook-harness[dask]'") from None
+        raise UsageError("--scheduler needs Dask: pip install distributed") from None
     try:
         return Client(address, timeout=CONNECTING, set_as_default=False)
     except (OSError, ValueError) as error:

@@ -63,14 +63,16 @@ class Report:
 
     def __str__(self) -> str:
         others = [result for result in self.results if not result.status.is_failure]
-        lines = [
-            self.summary.verdict,
-            *(str(r).replace("\n", "\n  ").replace("\n    ", "\n  ") for r in (*self.failures, *others)),
-        ]
+        lines = [self.summary.verdict, *map(self._paragraph, (*self.failures, *others))]
         lines += [f"device: {self.summary.device}"] * bool(self.summary.device)
         return "\n".join(lines + [f"unverified: {item}" for item in self.unverified])
 
     __repr__ = __str__
+
+    def _paragraph(self, result: Result) -> str:
+        if home := self.summary.explained_by(result):
+            return f"{str(result).splitlines()[0]} (see {home.check})"
+        return str(result).replace("\n", "\n  ").replace("\n    ", "\n  ")
 
     def failing_cases(self, check: str | None = None) -> list["Failure"]:
         """Of one check, or of all. Within a check the smallest case comes first, and known failures last."""

@@ -29,7 +29,8 @@ def test_reports_are_written_rerun_alike_and_open_offline(command, browser, tmp_
     assert page.locator("tbody tr td:first-child").all_inner_texts() == ["softmax_faulty", "gelu"]
     page.get_by_role("link", name="softmax_faulty", exact=True).click()
     assert "softmax.cu:32" in page.inner_text("body")
-    assert page.locator("h2").first.inner_text() == "Reference Implementation"  # a failure comes first
+    assert page.locator("h2").first.inner_text() == "GPU/CUDA Behavior"  # a failure comes first
+    assert page.inner_text("body").count("smallest failing case") == 1  # though it stops five checks
     page.goto((out / "gelu.html").as_uri())
     assert all(
         words in page.inner_text("body") for words in ("gelu is ok", "x · Φ(x)", "emulator", "never ran on a GPU")
