@@ -80,6 +80,8 @@ class ModelSpec:
         for name in (*(self.checks or ()), *self.require, *self.expect):
             if name not in valid:
                 raise unknown("check of a whole model:", name, valid)
+        if not isinstance(self.expect.get("compile", ""), str):
+            raise UsageError('the model is compiled whole, so expect takes one reason there: {"compile": "why"}')
         if self.checks is not None and not self.checks:
             raise UsageError(f"checks is empty. Leave it out, or choose from: {', '.join(valid)}.")
         axes = self.batch_axis if isinstance(self.batch_axis, list | tuple) else [self.batch_axis]

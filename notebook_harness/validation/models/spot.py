@@ -240,8 +240,11 @@ class Spot:
         rng = self.rng("typical")
         plain = {name: as_type(noise(point[name].shape, rng), point[name].dtype) for name in self.variable[:1]}
         typical = {n: size * min(1, scale_of(y)) for n, y in tolerance.attempt(function, {**point, **plain}).items()}
+        # A block spreads its errors over all outputs, even those that its last ReLU happens to hold at zero.
+        spread = {name: scale_of(change) / step * (self.leaves > 1) for name, change in moved.items()}
         return {
-            name: self.relative * np.maximum(tolerance.pooled(moved[name]) / step, typical.get(name, 0))
+            name: self.relative
+            * np.maximum(tolerance.pooled(moved[name]) / step, max(typical.get(name, 0), spread[name]))
             + self.rounding.get(name, 0)
             if is_float(y.dtype)
             else np.where(moved[name] > 0, np.inf, 0)

@@ -20,7 +20,7 @@ from notebook_harness.validation.models import verdict
 from notebook_harness.validation.models.spot import NotApplicableError, Spot, ordinary, scale_of
 
 CHECK = "compare"
-_COLUMNS = ("depth", "layer", "class", "own error", "accumulated error", "worst element ÷ allowed", "verdict")
+_COLUMNS = ("depth", "layer", "class", "own error", "accumulated error", "verdict")
 
 
 @dataclass(frozen=True)
@@ -155,8 +155,7 @@ class TwoForms:
         return result
 
     def _cells(self, pair: _Pair) -> tuple[str, ...]:
-        ratio = max((comparison.ratio for comparison in pair.result.comparisons), default=np.nan)
-        figures = ("–" if np.isnan(value) else f"{value:.2g}" for value in (pair.own, pair.accumulated, ratio))
+        figures = ("–" if np.isnan(value) else f"{value:.2g}" for value in (pair.own, pair.accumulated))
         inside = pair.result.status.is_failure and (pair.result.part or "") != pair.call.path
         status = f"fails through {pair.result.part}" if inside else str(pair.result.status)
         return pair.call.name or "the whole model", self._kind(pair.call), *figures, status

@@ -88,7 +88,9 @@ def _compiled(spec: ModelSpec, recorded: RecordedModel, call: Call, target: str)
     options = {name: getattr(spec, name) for name in ("backends", "modes", "precision", "tolerance", "seed", "batched")}
     inputs = [Input(x.shape, example=x, grad=not (number and is_mask(x))) for number, x in enumerate(call.inputs)]
     layer = ModuleCall(recorded.module(call), call.arguments)
-    result = run(Spec(layer, inputs, checks=["compile"], **options), session.current().device, target)["compile"]
+    expect = {check: why for check, why in spec.expect.items() if check == "compile" and isinstance(why, str)}
+    compiling = Spec(layer, inputs, checks=["compile"], expect=expect, **options)
+    result = run(compiling, session.current().device, target)["compile"]
     return replace(result, part=".".join(filter(None, (call.path, result.part))) or None)
 
 
