@@ -80,7 +80,7 @@ def misfit(model: torch.nn.Module, arguments: Arguments, error: RecordingError) 
     """The error for a model that doesn't run on its inputs."""
     call, cause = error.call, "\n  ".join(describe_exception(error.__cause__ or error))
     received = f", which received {shapes_of(call.arguments.tensors)}" if call.arguments else ""
-    place = f" in {call.path}{received}" if call.path else ""
+    place = f" in layer {call.path}{received}" if call.path else ""
     return UsageError(
         f"{type(model).__name__} raised on inputs of shape {shapes_of(arguments.tensors)}{place}: {cause}\n"
         "Check the inputs' names, shapes and dtypes: the model must run on them."

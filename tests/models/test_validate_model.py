@@ -187,7 +187,7 @@ def test_the_page_has_a_table_of_layers_whose_links_lead_to_details(tmp_path):
     ("model", "inputs", "options", "message"),
     [
         (Net(), {"y": batch()}, {}, r"don't fit Net\(x\)"),
-        (Net(), [torch.zeros(3, 5)], {}, r"(?s)in stem, which received 3×5.*Check the inputs"),
+        (Net(), [torch.zeros(3, 5)], {}, r"(?s)in layer stem, which received 3×5.*Check the inputs"),
         (Net(), None, {}, "needs its inputs"),
         (Net(), [3], {}, "holds no tensor"),
         (Net(), [batch()], {"checks": ["bach"]}, "Did you mean 'batch'"),
