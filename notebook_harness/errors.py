@@ -1,7 +1,9 @@
 """The exceptions that the checks tell apart, and help with misspelt names."""
 
+import dataclasses
 import difflib
 from collections.abc import Iterable
+from typing import Any, Self
 
 
 class UsageError(ValueError, TypeError):
@@ -19,3 +21,14 @@ def unknown(kind: str, name: object, valid: Iterable[str]) -> UsageError:
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     choices = f"Choose from: {', '.join(names)}." if names else "There are none."
     return UsageError(f"unknown {kind} {name!r}.{hint} {choices}")
+
+
+class WithOptions:
+    """A base for dataclasses that users fill by keyword: a misspelt option gets the nearest valid one."""
+
+    def __new__(cls, *_: Any, **options: Any) -> Self:
+        valid = [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
+        for option in options:
+            if option not in valid:
+                raise unknown("option", option, valid)
+        return super().__new__(cls)

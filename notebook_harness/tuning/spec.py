@@ -8,12 +8,12 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 from notebook_harness.core.spec import Spec
 from notebook_harness.cuda import signature
 from notebook_harness.cuda.kernel import Kernel
-from notebook_harness.errors import UsageError, unknown
+from notebook_harness.errors import UsageError, WithOptions, unknown
 from notebook_harness.tuning import space
 from notebook_harness.tuning.observers import AccuracyObserver, OutputObserver
 from notebook_harness.tuning.rules import Rule
@@ -22,7 +22,7 @@ ERROR = "error"
 
 
 @dataclass(frozen=True, eq=False)
-class Tuning:
+class Tuning(WithOptions):
     """A kernel, its arguments, the parameters' values and the options. docs/tuning.md describes each."""
 
     kernel: Kernel
@@ -50,13 +50,6 @@ class Tuning:
     repeats: int = 7
     cache: bool | str | os.PathLike[str] = True
     name: str | None = None
-
-    def __new__(cls, *_: Any, **options: Any) -> Self:
-        valid = [f.name for f in fields(cls)]
-        for option in options:
-            if option not in valid:
-                raise unknown("option", option, valid)
-        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         if not isinstance(self.kernel, Kernel):

@@ -5,11 +5,11 @@ import math
 import numbers
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from notebook_harness.errors import UsageError, unknown
+from notebook_harness.errors import UsageError, WithOptions, unknown
 from notebook_harness.numerics.floats import PRECISIONS
 
 TORCH_CHECKS = ("reference", "batch", "serialization", "differential", "layout", "purity", "gpu")
@@ -38,7 +38,7 @@ def allowances(precision: str | None, tolerance: float) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True, eq=False)
-class ModelSpec:
+class ModelSpec(WithOptions):
     """A torch model or the path of an ONNX file, its inputs and the options. docs/models.md describes each."""
 
     model: Any
@@ -61,13 +61,6 @@ class ModelSpec:
     seed: int = 0
     #: The name of the only layer to validate, with its parts.
     case: str | None = None
-
-    def __new__(cls, *_: Any, **options: Any) -> Self:
-        valid = [f.name for f in fields(cls)]
-        for option in options:
-            if option not in valid:
-                raise unknown("option", option, valid)
-        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         for option in ("checks", "require", "backends", "modes"):
