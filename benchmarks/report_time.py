@@ -56,9 +56,7 @@ def whole_catalogue(folder: Path, repeats: int) -> bool:
     total = report(folder)
     empty = statistics.median(empties + [empty_run(folder) for _ in range(repeats)])
     ratio = total / count / empty
-    print(
-        f"{count} layers, all ok, in {total:.0f} s; empty {empty:.2f} s; ratio {ratio:.2f}, target {CATALOGUE_TARGET}"
-    )
+    print(f"{count} layers ok in {total:.0f} s; empty {empty:.2f} s; ratio {ratio:.2f}, target {CATALOGUE_TARGET}")
     return ratio <= CATALOGUE_TARGET
 
 

@@ -11,9 +11,11 @@ from notebook_harness.core.spec import Spec
 from notebook_harness.cuda.poison import empty
 from notebook_harness.errors import unknown
 from notebook_harness.layers import strategy_cases
+from notebook_harness.layers.arithmetic import Bias
 from notebook_harness.layers.base import BuiltIn, random_weight, require
 from notebook_harness.layers.launching import Template, blocks
 from notebook_harness.layers.strategy import Costs, Implementation, Strategy
+from notebook_harness.layers.strided import reduced
 
 # As in matmul.cu.
 _LARGE_TILE, _LARGE_BLOCK = 64, (16, 16)
@@ -47,9 +49,9 @@ def product(a: np.ndarray, b: np.ndarray, batch: int | None = None) -> np.ndarra
 
 @dataclass(eq=False)
 class Dense(BuiltIn, op="dense"):
-    """out = data · weightᵀ
+    """out = data · weightᵀ + bias
 
-    data is [..., k], weight is [units, k], out is [..., units].
+    data is [..., k], weight is [units, k], out is [..., units]. bias is [units], and optional.
     Up to 8 rows run on the `small_batch` kernel and more on `tiled`. Both give the same bits.
     """
 
@@ -58,6 +60,7 @@ class Dense(BuiltIn, op="dense"):
     out_dtype: str = ""
     #: "small_batch" or "tiled", in place of the strategy's choice.
     implementation: str = ""
+    bias: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         if self.implementation not in ("", *_DENSE_KERNELS):
@@ -79,17 +82,24 @@ class Dense(BuiltIn, op="dense"):
     def exhibits(self, spec: Spec) -> Exhibits:
         return strategy_cases.exhibits(spec)
 
-    def check(self, data: np.ndarray, weight: np.ndarray) -> None:
+    def check(self, data: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> None:
         fits = weight.ndim == 2 and data.shape[-1:] == weight.shape[1:] and self.units in (None, len(weight))
         require(fits and weight.size, self, f"data [..., k] and weight [{self.units or 'units'}, k]", data, weight)
+        require(bias is None or bias.shape == weight.shape[:1], self, "a bias for each unit", weight, bias)
 
-    def formula(self, data: np.ndarray, weight: np.ndarray) -> np.ndarray:
-        return data @ weight.T
+    def formula(self, data: np.ndarray, weight: np.ndarray, bias: np.ndarray | None = None) -> np.ndarray:
+        return data @ weight.T if bias is None else data @ weight.T + bias
 
-    def formula_backward(self, grad: np.ndarray, data: np.ndarray, weight: np.ndarray) -> tuple:
-        return grad @ weight, _rows(grad)[0].T @ _rows(data)[0]
+    def formula_backward(
+        self, grad: np.ndarray, data: np.ndarray, weight: np.ndarray, bias: np.ndarray | None
+    ) -> tuple:
+        return grad @ weight, _rows(grad)[0].T @ _rows(data)[0], _rows(grad)[0].sum(0)
 
-    def launch(self, data: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    def launch(self, data: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
+        out = self._product(data, weight)
+        return out if bias is None else Bias()(out, bias)
+
+    def _product(self, data: np.ndarray, weight: np.ndarray) -> np.ndarray:
         if (self.implementation or _dense_rule().choose(data).name) == "tiled":
             return product(_rows(data), weight.T[None]).reshape(*data.shape[:-1], len(weight))
         (units, depth), rows = weight.shape, math.prod(data.shape[:-1])
@@ -98,14 +108,18 @@ class Dense(BuiltIn, op="dense"):
         kernel.launch(out, data, weight, rows, units, depth, grid=grid, block=(_WARP, _FEW_ROWS))
         return out
 
-    def launch_backward(self, grad: np.ndarray, data: np.ndarray, weight: np.ndarray) -> tuple:
-        return product(_rows(grad), weight[None]).reshape(data.shape), product(_rows(grad).mT, _rows(data))[0]
+    def launch_backward(self, grad: np.ndarray, data: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> tuple:
+        rows = _rows(grad)
+        d_bias = None if bias is None else reduced((0, 1), rows).ravel()
+        return product(rows, weight[None]).reshape(data.shape), product(rows.mT, _rows(data))[0], d_bias
 
     @classmethod
     def sweep(cls, rng: np.random.Generator) -> Spec:
         variants = {
             "any-size": Spec(cls(), [("batch", "k"), ("units", "k")]),
-            "large-tiles": Spec(cls(random_weight(rng, 65, 18), implementation="tiled"), [(67, 18)]),
+            "large-tiles": Spec(
+                cls(random_weight(rng, 65, 18), implementation="tiled", bias=random_weight(rng, 65)), [(67, 18)]
+            ),
         }
         return Spec(cls(random_weight(rng, 7, 20)), [("batch", 20)], variants=variants)
 

@@ -6,7 +6,7 @@ import notebook_harness as nh
 from notebook_harness.runs.pair_files import check_pair_files
 
 DENSE = {
-    "name": "by hand",
+    "name": "worked case",
     "op": "dense",
     "attrs": {},
     "inputs": {"data": [[1, 2]], "weight": [[3, 4], [0.5, 0]]},
@@ -94,18 +94,18 @@ def test_sampled_rows_can_fail(check):
         ("[{", "pairs.json is not JSON"),
         ([], "must hold a list of pairs"),
         ([{"op": "dense"}], "pair 0: it has no inputs and no expected"),
-        ([{**DENSE, "op": "dence"}], "by hand: unknown op 'dence'. Did you mean 'dense'"),
+        ([{**DENSE, "op": "dence"}], "worked case: unknown op 'dence'. Did you mean 'dense'"),
         ([{**DENSE, "attributes": {}}], "unknown key 'attributes'"),
         ([{**DENSE, "attrs": {"unit": 2}}], "Did you mean 'units'"),
-        ([{**DENSE, "op": "get_valid_counts_nms", "attrs": {"topk": 2}}], "by hand: .*'topk'"),
+        ([{**DENSE, "op": "get_valid_counts_nms", "attrs": {"topk": 2}}], "worked case: .*'topk'"),
         ([{**DENSE, "expected": {}}], "expected must be an object"),
         ([{**DENSE, "expected": {"y": 1}}], "unknown output 'y'"),
         ([{**DENSE, "rtol": "1e-5"}], "rtol must be a number"),
         ([{**DENSE, "inputs": {"data": [[1], [1, 2]]}}], "input data has rows of different lengths"),
         ([{**DENSE, "inputs": {"data": [None]}}], "only numbers"),
         ([{**DENSE, "dtype": "int32"}], "input weight holds values that int32 can't"),
-        ([{**DENSE, "inputs": {"data": [[1]]}}], r"by hand: Dense takes \(data, weight\)"),
-        ([{**DENSE, "inputs": {"data": [[1]], "weight": [[1, 2]]}}], "by hand: Dense needs data"),
+        ([{**DENSE, "inputs": {"data": [[1]]}}], r"worked case: Dense takes \(data, weight, bias\)"),
+        ([{**DENSE, "inputs": {"data": [[1]], "weight": [[1, 2]]}}], "worked case: Dense needs data"),
     ],
 )
 def test_a_mistake_in_the_file_is_named(check, content, message):

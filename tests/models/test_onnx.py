@@ -180,7 +180,7 @@ def test_wrong_inputs_are_refused_with_their_cause(tmp_path, inputs, message):
 
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    with pytest.raises(nh.UsageError, match=r"notebook-harness\[onnx\]"):
+    with pytest.raises(nh.UsageError, match="pip install onnx onnxruntime"):
         nh.validate_model(write(tmp_path))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from notebook_harness.core import randomness
 from notebook_harness.core.summary import Summary
 from notebook_harness.validation import environment
-from notebook_harness.validation.models.spec import allowances, check_allowances, need_extra
+from notebook_harness.validation.models.spec import allowances, check_allowances, need_packages
 from notebook_harness.validation.report import Report
 
 
@@ -28,7 +28,7 @@ def compare(
     beyond its tolerance. The tolerance follows the coarser of the two sides' float types.
     """
     check_allowances(precision, tolerance, seed)
-    need_extra("torch", "torch")
+    need_packages("torch")
     from notebook_harness.validation.models.torch_forms import TwoForms
 
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"), randomness.preserved():

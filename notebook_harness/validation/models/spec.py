@@ -16,12 +16,12 @@ TORCH_CHECKS = ("reference", "batch", "serialization", "differential", "layout",
 ONNX_CHECKS = ("reference", "batch", "serialization", "optimization")
 
 
-def need_extra(extra: str, *packages: str) -> None:
+def need_packages(*packages: str) -> None:
     for package in packages:
         try:
             importlib.import_module(package)
         except ImportError as error:
-            raise UsageError(f"this needs {package} ({error}): pip install 'notebook-harness[{extra}]'") from None
+            raise UsageError(f"this needs {package} ({error}): pip install {' '.join(packages)}") from None
 
 
 def check_allowances(precision: str | None, tolerance: float, seed: int) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from notebook_harness.core import randomness
 from notebook_harness.cuda import session
 from notebook_harness.validation import environment
-from notebook_harness.validation.models.spec import ModelSpec, allowances, need_extra
+from notebook_harness.validation.models.spec import ModelSpec, allowances, need_packages
 from notebook_harness.validation.report import Report
 
 
@@ -26,14 +26,14 @@ def validate_model(model: Any, inputs: Any = None, *, device: str | None = None,
 def check_call(spec: ModelSpec) -> None:
     """Raises for a mistake that shows without running the model."""
     if spec.is_onnx:
-        need_extra("onnx", "onnx", "onnxruntime")
+        need_packages("onnx", "onnxruntime")
         from notebook_harness.adapters import onnx_files
 
         model = onnx_files.load(spec.model)
         if spec.inputs is not None:
             onnx_files.given_inputs(model, spec.inputs)
     else:
-        need_extra("torch", "torch")
+        need_packages("torch")
         from notebook_harness.validation.models.torch_layers import arguments_of
 
         arguments_of(spec)
@@ -45,12 +45,12 @@ def run_model(spec: ModelSpec, device: str | None = None, target: str = "") -> R
     using = session.using(device=session.choose_device(device), log=launches)
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"), randomness.preserved(), using:
         if spec.is_onnx:
-            need_extra("onnx", "onnx", "onnxruntime")
+            need_packages("onnx", "onnxruntime")
             from notebook_harness.validation.models import onnx_nodes
 
             summary = onnx_nodes.validate_nodes(spec, target)
         else:
-            need_extra("torch", "torch")
+            need_packages("torch")
             from notebook_harness.validation.models import torch_layers
 
             summary = torch_layers.validate_layers(spec, target)
