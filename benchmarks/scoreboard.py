@@ -12,6 +12,8 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 import notebook_harness as nh
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -40,6 +42,7 @@ def our_tally(seed: int) -> Counter:
     return tally
 
 
+@np.errstate(all="ignore")
 def peer_tallies(seed: int) -> dict[str, Counter]:
     tallies = {name: Counter() for name in (*PEERS, "all five together")}
     for fault in all_planted():

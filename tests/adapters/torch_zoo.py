@@ -113,7 +113,7 @@ ZOO = {name: (getattr(nn, name), ROWS) for name in ACTIVATIONS} | {
 
 #: Where torch is truly wrong, by module and dtype. test_torch_zoo.py shows the fault on its own.
 OVERFLOWS = nh.Known("the product of two squared norms overflows", when=lambda case: case.values != "normal")
-KNOWN = {("CosineEmbeddingLoss", "float16"): {"reference": OVERFLOWS}}
+KNOWN = {("CosineEmbeddingLoss", "float16"): {"reference": OVERFLOWS, "differential": OVERFLOWS}}
 DTYPES = ("float32", "float16", "bfloat16")
 #: A gradient counts as really compared if a relative fault of this size would have shown, in the tested dtype.
 SHOWN = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.25}
@@ -138,7 +138,7 @@ def compared_gradients(report):
 
 
 def problem(report):
-    if not report.ok or report["differential"].status != "passed":
+    if not report.ok or report["differential"].status not in ("passed", "xfailed"):
         return "\n".join(map(str, report.failures or [report["differential"]]))
     weak = compared_gradients(report) > SHOWN[report.spec.tested_dtypes[0]]
     return f"a gradient's fault shows only from {compared_gradients(report):.1g}" if weak else ""
