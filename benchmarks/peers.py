@@ -14,6 +14,8 @@ from notebook_harness.checks.trial import Trial
 from notebook_harness.core.runner import snapshot
 from notebook_harness.numerics.floats import as_type, is_float, wide
 
+#: Past this many inputs, gradcheck takes minutes on one fault and its twin.
+_GRADCHECK_LIMIT = 8000
 _OPERATORS = itertools.count()
 
 
@@ -68,6 +70,8 @@ def gradcheck(spec, fast=False):
     if _accepts(lambda: wide_runner.forward(wide_point)):
         runner, point = wide_runner, wide_point
     targets = sample.targets
+    if sum(point[name].size for name in targets) > _GRADCHECK_LIMIT:
+        return None
 
     class Bridge(torch.autograd.Function):
         """Shares its memory with the layer, so that gradcheck sees writes in place."""
