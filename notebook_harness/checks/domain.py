@@ -9,6 +9,8 @@ from notebook_harness.cuda import session
 from notebook_harness.numerics import tolerance
 from notebook_harness.numerics.floats import as_type, is_float, wide
 
+#: No epsilon matters beside inputs with a larger rms.
+_SMALL = 2
 _NUDGE, _STEADY = 2.0**-7, 0.25
 #: Inputs this many times larger leave an epsilon behind.
 _LOUDER, _LOUDER_IN_HALF = 2.0**40, 2.0**8
@@ -32,7 +34,7 @@ def epsilon_follows_dtype(sample: Sample) -> bool:
 
     Such a difference, unlike rounding, stays the same at a nearby point. Unlike a fault, it is gone for larger inputs.
     """
-    if sample.oracle is None or sample.oracle.independent or sample.expected is None:
+    if sample.oracle is None or sample.oracle.independent or sample.expected is None or sample.input_scale > _SMALL:
         return False
     try:
         with session.using(case=sample.case.id):
@@ -51,9 +53,11 @@ def _differs_by_epsilon(sample: Sample, name: str) -> bool:
     if np.mean((np.abs(_error(near, name) - error) < _STEADY * np.abs(error))[wrong]) < 1 - _STEADY:
         return False
     factor = min(_LOUDER_IN_HALF if "16" in sample.case.dtype else _LOUDER, 2**12 / (sample.input_scale or 1))
-    louder = {n: as_type(np.asarray(wide(x) * factor), x.dtype) for n, x in sample.inputs.items() if is_float(x.dtype)}
-    loud = sample.varied(louder)
-    return factor > 1 and bool(np.all((np.abs(_error(loud, name)) <= loud.allowed[name])[wrong]))
+    moving = {n: x for n, x in sample.inputs.items() if is_float(x.dtype) and sample.spec.arguments[n].grad}
+    loud = sample.varied({n: as_type(np.asarray(wide(x) * factor), x.dtype) for n, x in moving.items()})
+    # Agreeing on nothing but zeros, as after an overflow, clears nobody.
+    telling = loud.allowed[name] < np.abs(wide(loud.ruler_outputs[name]))
+    return bool(moving and telling[wrong].any() and np.all((np.abs(_error(loud, name)) <= loud.allowed[name])[wrong]))
 
 
 def _error(sample: Sample, name: str) -> np.ndarray:
