@@ -90,10 +90,13 @@ def test_a_kernel_is_written_explored_debugged_and_fixed(lab):
     lab.run(1, KERNEL.format("if (i < n) y[i] = i == 22 ? 7 : 2 * x[i];"))
     expect(lab.run(3)).to_contain_text("1 passed, 1 failed")
     lab.run(4)
-    case = explorer.get_by_label("case")
+    expect(explorer).to_contain_text("at [1, 1, 2]: got 7, expected")
+    case, picture = explorer.get_by_label("case"), explorer.locator("img")
+    expect(picture).to_have_attribute("src", re.compile("."))
+    before = picture.get_attribute("src")
     case.select_option(case.locator("option", has_text="batch=4 float32 normal").first.get_attribute("value"))
     expect(explorer).to_contain_text("at [1, 1, 2]: got 7, expected")
-    picture = explorer.locator("img")
+    expect(picture).not_to_have_attribute("src", before)  # until then, the sliders are the last case's
     before = picture.get_attribute("src")
     explorer.locator(".noUi-handle").first.press("ArrowRight")
     expect(explorer).to_contain_text("at [2, 1, 2]: got")
@@ -104,11 +107,12 @@ def test_a_kernel_is_written_explored_debugged_and_fixed(lab):
 
     expect(lab.run(4, "report.failure().rerun()")).to_contain_text("AssertionError: reference  FAILED")
     debugger = lab.run(5, "%debug")
-    for typed, answer in (("p y.flat[22] * 6", "42.0"), ("quit", "quit")):
-        expect(debugger.locator("input")).to_have_count(1)
-        debugger.locator("input").fill(typed)
-        debugger.locator("input").press("Enter")
-        expect(debugger).to_contain_text(answer)
+    # An answered prompt can linger beside the next, so each step waits for its own to appear last.
+    for typed, screen in (("p y.flat[22] * 6", r"ipdb>\s*$"), ("quit", r"42\.0[\s\S]*ipdb>\s*$")):
+        expect(debugger).to_contain_text(re.compile(screen))
+        debugger.locator("input").last.fill(typed)
+        debugger.locator("input").last.press("Enter")
+    expect(lab.page.locator(".jp-CodeCell").nth(5).locator(".jp-InputPrompt")).to_have_text(re.compile(r"\[\d+\]"))
 
     slow = lab.run(4, "%validate lambda x: time.sleep(0.6) or x, [('batch', 'n')]")
     expect(slow).to_contain_text(re.compile(r"Validating .*check \d+ of \d+"))

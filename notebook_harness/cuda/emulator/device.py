@@ -82,6 +82,8 @@ def _build(kernel: Compiled, metered: bool) -> bytes:
         return program.to_json().encode() + b"\n" + jit.machine_code(ir)
     except IncompleteError as error:  # kept too, or every case of a validation would find it out again
         return b"\n" + str(error).encode()
+    except (LookupError, ValueError) as error:  # inline assembly can hold anything, and NVRTC doesn't check it
+        return f"\nthe emulator could not lower the PTX of {kernel.name}, which is malformed ({error!r})".encode()
 
 
 class _Loaded:

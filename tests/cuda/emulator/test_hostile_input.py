@@ -1,6 +1,7 @@
 """No kernel, and no PTX, may crash or hang the process."""
 
 import contextlib
+import random
 import re
 import signal
 import time
@@ -51,13 +52,18 @@ def test_the_ptx_that_gets_mangled_is_sound():
     run_ptx(nh.Kernel.from_source(SEED, "k").compile().ptx)
 
 
-@settings(max_examples=150)
-@given(st.randoms(use_true_random=True), st.integers(1, 3))
-def test_mangled_ptx_runs_or_is_refused(rng, edits):
-    ptx = re.sub(r"(?m)^\s*(\.loc\b|//).*|(?s:\.section.*)", "", nh.Kernel.from_source(SEED, "k").compile().ptx)
+def test_an_instruction_without_operands_is_refused():
+    with pytest.raises(nh.IncompleteError):
+        nh.Kernel.from_source('__global__ void k() { asm volatile("mov.b32;"); }', "k")(block=1)
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_mangled_ptx_runs_or_is_refused(seed):
+    rng = random.Random(seed)
+    ptx = re.sub(r"(?m)^\s*(\.loc\b|\.file\b|//).*|(?s:\.section.*)", "", nh.Kernel.from_source(SEED, "k").compile().ptx)
     tokens = re.findall(r"%\w+|\.?[\w$]+|\s+|.", ptx)
     odd = ["0", "-1", "3", "4096", "99999999999999999999", "", ".v4", ".pred", ".b128", ".param", "{", "_"]
-    for _ in range(edits):
+    for _ in range(1 + seed % 3):
         place = rng.choice([i for i, token in enumerate(tokens) if token.strip(" \t\n,;")])
         alike = [token for token in tokens if token[:1] == tokens[place][:1]]
         tokens[place] = rng.choice(rng.choice([alike, alike, alike, odd, tokens]))
@@ -65,9 +71,9 @@ def test_mangled_ptx_runs_or_is_refused(rng, edits):
         run_ptx("".join(tokens))
 
 
-@settings(max_examples=200)
-@given(st.randoms(use_true_random=True))
-def test_any_mix_of_a_rows_types_and_modifiers_runs_or_is_refused(rng):
+@pytest.mark.parametrize("seed", range(200))
+def test_any_mix_of_a_rows_types_and_modifiers_runs_or_is_refused(seed):
+    rng = random.Random(seed)
     opcode = rng.choice(sorted(TABLE))
     row = rng.choice(TABLE[opcode])
     flags = rng.sample(sorted(row.flags), min(len(row.flags), rng.randint(0, 2)))
