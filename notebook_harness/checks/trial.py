@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
-from notebook_harness.checks import domain
+from notebook_harness.checks import domain, progress
 from notebook_harness.checks.oracle import Oracle, find_oracle, float64_form
 from notebook_harness.checks.runners import Runners
 from notebook_harness.checks.sample import Sample
@@ -68,6 +68,7 @@ class Trial:
         samples = [self.sample(case) for case in self.cases]
         # The first answer is taken before any other case runs, so `purity` can see what those leave behind.
         for first in samples[:1]:
+            progress.tell().case_started(first.case)
             with contextlib.suppress(Exception, SystemExit), session.using(case=first.case.id):
                 _ = first.outside_domain or first.outputs
         return samples
@@ -77,6 +78,7 @@ class Trial:
         samples = self._all_samples
         # The plainest case is judged whatever it shows, so a fault that is everywhere can't pass for an epsilon.
         for sample in samples if len(samples) > 1 else ():
+            progress.tell().case_started(sample.case)  # consulting the reference can be the slowest part of a run
             if (
                 sample.case.id != self._plainest.get(sample.case.variant + sample.case.dtype)
                 and not sample.outside_domain

@@ -6,9 +6,9 @@ import math
 import numbers
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from notebook_harness.core.function import as_layer
 from notebook_harness.core.inputs import BATCH, Input, Sizes, as_dtype, as_input
 from notebook_harness.core.layer import Layer
 from notebook_harness.core.pairs import Pair, as_pair
-from notebook_harness.errors import UsageError, unknown
+from notebook_harness.errors import UsageError, WithOptions, unknown
 from notebook_harness.numerics.floats import FLOAT_TYPES, PRECISIONS, is_float
 
 
@@ -41,7 +41,7 @@ class Known:
 
 
 @dataclass(frozen=True, eq=False)
-class Spec:
+class Spec(WithOptions):
     """A layer, its inputs and the options. docs/specs.md describes each."""
 
     layer: Any
@@ -75,13 +75,6 @@ class Spec:
     #: For the `compile` check: torch.compile's backends, as names or functions, and inductor's modes.
     backends: Sequence[Any] = ("inductor",)
     modes: Sequence[str] = ("default",)
-
-    def __new__(cls, *_: Any, **options: Any) -> Self:
-        valid = [f.name for f in fields(cls)]
-        for option in options:
-            if option not in valid:
-                raise unknown("option", option, valid)
-        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         for option in ("dtypes", "checks", "require", "overwrites", "cases", "backends", "modes"):

@@ -114,7 +114,7 @@ def test_a_kernel_is_written_explored_debugged_and_fixed(lab):
         debugger.locator("input").last.press("Enter")
     expect(lab.page.locator(".jp-CodeCell").nth(5).locator(".jp-InputPrompt")).to_have_text(re.compile(r"\[\d+\]"))
 
-    slow = lab.run(4, "%validate lambda x: time.sleep(0.6) or x, [('batch', 'n')]")
+    slow = lab.run(4, "%validate lambda x: time.sleep(0.2) or x, [('batch', 'n')]")
     expect(slow).to_contain_text(re.compile(r"Validating .*check \d+ of \d+"))
     lab.command("notebook:interrupt-kernel")
     expect(slow).to_contain_text("KeyboardInterrupt")

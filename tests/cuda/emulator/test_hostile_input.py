@@ -60,7 +60,9 @@ def test_an_instruction_without_operands_is_refused():
 @pytest.mark.parametrize("seed", range(150))
 def test_mangled_ptx_runs_or_is_refused(seed):
     rng = random.Random(seed)
-    ptx = re.sub(r"(?m)^\s*(\.loc\b|\.file\b|//).*|(?s:\.section.*)", "", nh.Kernel.from_source(SEED, "k").compile().ptx)
+    ptx = re.sub(
+        r"(?m)^\s*(\.loc\b|\.file\b|//).*|(?s:\.section.*)", "", nh.Kernel.from_source(SEED, "k").compile().ptx
+    )
     tokens = re.findall(r"%\w+|\.?[\w$]+|\s+|.", ptx)
     odd = ["0", "-1", "3", "4096", "99999999999999999999", "", ".v4", ".pred", ".b128", ".param", "{", "_"]
     for _ in range(1 + seed % 3):
