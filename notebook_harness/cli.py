@@ -21,6 +21,7 @@ from notebook_harness.cuda.session import DEVICES, choose_device
 from notebook_harness.errors import UsageError, unknown
 from notebook_harness.runs import cluster, workers
 from notebook_harness.runs.doctor import diagnose
+from notebook_harness.runs.execution import loading_meanwhile
 from notebook_harness.runs.limits import DEFAULT_SECONDS, Limits
 from notebook_harness.runs.nightly.archive import Archive
 from notebook_harness.runs.nightly.night import Night
@@ -193,7 +194,7 @@ def report(
     with _running():
         verdicts = _check_pairs(pairs, device, alone=not targets)
         overrides = Request("", None, seed, _names(checks), case, _checked_device(device, scheduler))
-        with Sandbox(limits) as sandbox:
+        with loading_meanwhile(), Sandbox(limits) as sandbox:
             plan = make_plan(sandbox, with_inputs(targets or [], inputs), overrides, limits, template)
         with alone_in(out, _say), _progress(len(plan.jobs)) as finished:
             summaries = write_reports(plan.jobs, out, _runner(jobs, scheduler, plan.opened, send), finished)

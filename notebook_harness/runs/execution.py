@@ -1,9 +1,11 @@
 """Executes one report notebook, and gives a report whatever happens to its kernel."""
 
+import importlib
 import json
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -56,6 +58,19 @@ class Outcome:
     files: dict[str, bytes]
     #: Of the machine that ran the job. Times are compared only on like machines.
     processor: str = field(default_factory=processor)
+
+
+@contextmanager
+def loading_meanwhile() -> Iterator[None]:
+    """Imports the notebook packages, which takes seconds, while the caller waits for another process."""
+
+    def load() -> None:
+        for module in ("nbformat", "papermill", "nbconvert.exporters.html"):
+            importlib.import_module(module)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(load)  # a failure shows again where the package is used
+        yield
 
 
 def execute(job: Job, abandoned: Callable[[], bool] | None = None) -> Outcome:
