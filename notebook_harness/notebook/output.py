@@ -150,7 +150,7 @@ class NotebookOutput:
 
     def figure(self, figure: Any, caption: str = "") -> None:
         """A matplotlib figure, or axes of one."""
-        self.bundle({"image/png": _png(figure), "text/plain": caption or "figure"})
+        self.bundle({"image/png": encoded_png(figure), "text/plain": caption or "figure"})
         if caption:
             self.bundle({"text/html": tag("p", tag("small", caption)), "text/plain": caption})
 
@@ -265,7 +265,7 @@ def _plain(cell: object) -> str:
     return html.unescape(re.sub(r"<[^>]*>", "", cell)) if isinstance(cell, Html) else str(cell)
 
 
-def _png(figure: Any) -> str:
+def encoded_png(figure: Any) -> str:
     content = io.BytesIO()
     figure.figure.savefig(content, format="png")
     return base64.b64encode(content.getvalue()).decode()
@@ -273,7 +273,7 @@ def _png(figure: Any) -> str:
 
 def _result_bundle(result: Any) -> Bundle:
     if hasattr(result, "savefig") and not isinstance(result, type):
-        return {"image/png": _png(result), "text/plain": repr(result)}
+        return {"image/png": encoded_png(result), "text/plain": repr(result)}
     from IPython.core.formatters import DisplayFormatter
 
     rich, _ = DisplayFormatter().format(result)

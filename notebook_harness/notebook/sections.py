@@ -9,7 +9,7 @@ from notebook_harness.core.result import Comparison, Finding, Listing, Plot, Res
 from notebook_harness.core.summary import MIME_TYPE, Summary
 from notebook_harness.notebook import markup
 from notebook_harness.notebook.markup import Html, join, tag
-from notebook_harness.notebook.output import NotebookOutput, _png
+from notebook_harness.notebook.output import NotebookOutput, encoded_png
 from notebook_harness.numerics.statistics import ErrorStats
 
 _GREEN, _RED, _AMBER, _GREY, _BLUE = "#2e7d32", "#c62828", "#b26a00", "#757575", "#0b5cad"
@@ -96,7 +96,7 @@ def brief_html(summary: Summary) -> Html:
             parts.append(markup.folded("Cases", _case_table(_worst_by_case(result.comparisons))))
     for result in filter(lambda result: result.informs, summary.results):
         for figure, caption in _drawn(result.plots):
-            parts.append(tag("img", src=f"data:image/png;base64,{_png(figure)}", alt=caption))
+            parts.append(tag("img", src=f"data:image/png;base64,{encoded_png(figure)}", alt=caption))
         parts += map(_table, result.tables)
     return join(parts)
 
