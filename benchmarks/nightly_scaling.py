@@ -18,13 +18,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from notebook_harness.runs.execution import Outcome, execute
-from notebook_harness.runs.limits import Limits
 from notebook_harness.runs.nightly.archive import Archive
 from notebook_harness.runs.nightly.night import Night
-from notebook_harness.runs.planning import Plan, make_plan
+from notebook_harness.runs.process.limits import Limits
+from notebook_harness.runs.process.sandbox import Sandbox
+from notebook_harness.runs.reports.execution import Outcome, execute
+from notebook_harness.runs.reports.planning import Plan, make_plan
 from notebook_harness.runs.request import Request
-from notebook_harness.runs.sandbox import Sandbox
 
 SPEED_UP = 1.7
 HISTORY_LAYERS = 30

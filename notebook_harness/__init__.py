@@ -10,9 +10,9 @@ from notebook_harness.core.inputs import Input
 from notebook_harness.core.layer import Gradients, Layer, Part
 from notebook_harness.core.result import Result, Status
 from notebook_harness.core.spec import Known, Spec
+from notebook_harness.cuda.compile.nvrtc import CompileError
 from notebook_harness.cuda.faults import KernelError, KernelWarning
 from notebook_harness.cuda.kernel import Kernel
-from notebook_harness.cuda.nvrtc import CompileError
 from notebook_harness.cuda.poison import empty
 from notebook_harness.errors import IncompleteError, UsageError
 from notebook_harness.notebook.output import NotebookOutput

@@ -12,9 +12,9 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, nee
 from IPython.display import display
 
 from notebook_harness.core.spec import Spec
+from notebook_harness.cuda.compile.nvrtc import CompileError
+from notebook_harness.cuda.compile.signature import declared_kernels
 from notebook_harness.cuda.kernel import Kernel
-from notebook_harness.cuda.nvrtc import CompileError
-from notebook_harness.cuda.signature import declared_kernels
 from notebook_harness.errors import UsageError
 from notebook_harness.runs import targets
 from notebook_harness.runs.request import Request

@@ -9,8 +9,8 @@ from traitlets.config import Config
 
 import notebook_harness as nh
 from notebook_harness.core.summary import MIME_TYPE
-from notebook_harness.runs.kernel import run_notebook
-from notebook_harness.runs.limits import Guard, Limits
+from notebook_harness.runs.process.kernel import run_notebook
+from notebook_harness.runs.process.limits import Limits, Supervisor
 
 FILL = "template <class T> __global__ void fill(T* y) { y[threadIdx.x] = VALUE; }"
 
@@ -76,11 +76,11 @@ def test_a_spec_that_holds_an_earlier_function_is_pointed_out(shell, capsys):
 
 
 def test_the_tutorial_finds_and_fixes_three_faults(root, tmp_path, tmp_path_factory):
-    tutorial, guard = (
+    tutorial, supervisor = (
         shutil.copy(root / "examples" / "tutorial.ipynb", tmp_path),
-        Guard(tmp_path_factory.mktemp("k"), Limits()),
+        Supervisor(tmp_path_factory.mktemp("k"), Limits()),
     )
-    assert run_notebook(tutorial, tmp_path / "ran.ipynb", {}, guard, folder=str(tmp_path)) == ""
+    assert run_notebook(tutorial, tmp_path / "ran.ipynb", {}, supervisor, folder=str(tmp_path)) == ""
     shown = [
         o.get("data", {}) for cell in nbformat.read(tmp_path / "ran.ipynb", 4).cells for o in cell.get("outputs", ())
     ]

@@ -18,8 +18,8 @@ from notebook_harness.core.case import Case
 from notebook_harness.core.result import Agreement, Comparison, ErrorMap, Finding, Listing, Plot, Result, Status, Table
 from notebook_harness.core.runner import ContractError
 from notebook_harness.cuda import session
+from notebook_harness.cuda.compile.nvrtc import CompileError
 from notebook_harness.cuda.faults import KernelError
-from notebook_harness.cuda.nvrtc import CompileError
 from notebook_harness.errors import IncompleteError, UsageError
 from notebook_harness.numerics import patterns
 from notebook_harness.numerics.floats import identical

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from notebook_harness.cuda.signature import Parameter
+from notebook_harness.cuda.compile.signature import Parameter
 from notebook_harness.errors import UsageError
 from notebook_harness.numerics.floats import dtype_of, is_float
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from notebook_harness.cuda.source import Compiled
+from notebook_harness.cuda.compile.source import Compiled
 
 
 class Coverage(NamedTuple):

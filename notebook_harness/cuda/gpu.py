@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from notebook_harness.cuda import variables
+from notebook_harness.cuda.compile.source import Compiled
 from notebook_harness.cuda.faults import Fault, KernelError
 from notebook_harness.cuda.launch import Launch
-from notebook_harness.cuda.source import Compiled
 
 #: A multiple of 256, so that a buffer keeps the alignment that the driver gave.
 _GUARD_BYTES = 1024
@@ -114,11 +115,11 @@ def _run(driver: Any, launch: Launch, cold_cache: bool) -> float:
             allocations.append(driver.mem_alloc(image.nbytes))
             stack.callback(allocations[-1].free)
             driver.memcpy_htod(allocations[-1], image)
-        variables = [
+        on_device = [
             (_modules[launch.kernel].get_global(name)[0], content)
-            for name, content in launch.kernel.variables.in_use.items()
+            for name, content in variables.of(launch.kernel).in_use.items()
         ]
-        for address, content in variables:
+        for address, content in on_device:
             driver.memcpy_htod(address, content)
         if cold_cache:
             size = 2 * _attribute("L2_CACHE_SIZE")
@@ -134,7 +135,7 @@ def _run(driver: Any, launch: Launch, cold_cache: bool) -> float:
         end.synchronize()
         for image, allocation in zip(images, allocations, strict=True):
             driver.memcpy_dtoh(image, allocation)
-        for address, content in variables:
+        for address, content in on_device:
             driver.memcpy_dtoh(content, address)
     _copy_back(launch, images)
     return float(end.time_since(start)) / 1000

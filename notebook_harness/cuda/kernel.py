@@ -15,11 +15,11 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from notebook_harness.cuda import arguments, gpu, session
+from notebook_harness.cuda import arguments, gpu, session, variables
+from notebook_harness.cuda.compile.source import Compiled, Source
 from notebook_harness.cuda.counters import Counters
 from notebook_harness.cuda.faults import KernelError, KernelWarning
 from notebook_harness.cuda.launch import Launch, dim3
-from notebook_harness.cuda.source import Compiled, Source
 from notebook_harness.errors import IncompleteError, UsageError
 
 StrPath = str | os.PathLike[str]
@@ -74,7 +74,7 @@ class Kernel:
 
         Kernels of one file and the same options share it, until the file is edited.
         """
-        return self.compile().variables.view(name, dtype)
+        return variables.of(self.compile()).view(name, dtype)
 
     def __call__(self, *args: object, block: Any, grid: Any = 1, shared: int = 0) -> None:
         """Launches the kernel and waits for it. Arrays and tensors are updated in place."""
@@ -141,7 +141,7 @@ def _rehearse(launch: Launch, record: session.LaunchRecord) -> None:
     """An illegal access kills the GPU's context for the whole process, so the emulator goes first, on copies."""
     copies = [buffer.bytes().copy() for buffer in launch.arguments.buffers]
     try:
-        with launch.kernel.variables.restored():
+        with variables.of(launch.kernel).restored():
             _on_emulator(replace(launch, arguments=launch.arguments.moved_to(copies)), record)
     except IncompleteError as error:
         record.unchecked = str(error)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from notebook_harness.cuda.arguments import Arguments
+from notebook_harness.cuda.compile.source import Compiled
 from notebook_harness.cuda.faults import Fault, KernelError
-from notebook_harness.cuda.source import Compiled
 from notebook_harness.errors import UsageError
 
 Dim3 = tuple[int, int, int]

@@ -71,12 +71,17 @@ def using(**changes: Any) -> Iterator[Session]:
         _CURRENT.reset(token)
 
 
-def choose_device(requested: str | None = None) -> str:
-    """ "cuda" or "emulator". Asking for a GPU that isn't there is an error, never a fall-back."""
+def device_asked_for(requested: str | None = None) -> str:
+    """One of `DEVICES`, whether or not this machine has it."""
     name = requested or current().device or os.environ.get("NOTEBOOK_HARNESS_DEVICE") or "auto"
     if name not in DEVICES:
         raise unknown("device", name, DEVICES)
-    if name == "emulator":
+    return name
+
+
+def choose_device(requested: str | None = None) -> str:
+    """ "cuda" or "emulator". Asking for a GPU that isn't there is an error, never a fall-back."""
+    if (name := device_asked_for(requested)) == "emulator":
         return name
     missing = gpu.why_unavailable()
     if missing and name == "cuda":

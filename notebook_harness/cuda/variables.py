@@ -2,13 +2,16 @@
 
 import functools
 import re
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from notebook_harness.cuda.signature import short_name
+from notebook_harness.cuda.compile import cache
+from notebook_harness.cuda.compile.signature import short_name
+from notebook_harness.cuda.compile.source import Compiled
 from notebook_harness.errors import UsageError, unknown
 from notebook_harness.numerics.floats import dtype_of
 
@@ -18,7 +21,7 @@ _DECLARATION = re.compile(r"^(?:\.visible |\.weak )?\.(?:global|const) [^;]*;", 
 
 
 @functools.cache
-def shared_by(module: str) -> dict[str, np.ndarray]:
+def _shared_by(module: str) -> dict[str, np.ndarray]:
     """Each kernel of a file is compiled by itself, but they must see the same variables."""
     return {}
 
@@ -81,3 +84,12 @@ class Variables:
     def load(self, saved: dict[str, np.ndarray]) -> None:
         for symbol, content in saved.items():
             self._store[symbol][...] = content
+
+
+_VIEWS: weakref.WeakKeyDictionary[Compiled, Variables] = weakref.WeakKeyDictionary()
+
+
+def of(kernel: Compiled) -> Variables:
+    if kernel not in _VIEWS:
+        _VIEWS[kernel] = Variables(kernel.ptx, _shared_by(cache.key(kernel.texts, kernel.options)))
+    return _VIEWS[kernel]

@@ -7,11 +7,12 @@ from importlib import metadata
 
 import numpy as np
 
-from notebook_harness.cuda import gpu, nvrtc, session
+from notebook_harness.cuda import gpu, session
+from notebook_harness.cuda.compile import nvrtc
 from notebook_harness.cuda.kernel import Kernel
 from notebook_harness.errors import IncompleteError
 from notebook_harness.files import cache_folder
-from notebook_harness.runs.execution import Job, execute
+from notebook_harness.runs.reports.execution import Job, execute
 
 _SOURCE = "__global__ void count(int* x) { x[threadIdx.x] = threadIdx.x; }"
 

@@ -12,8 +12,9 @@ from notebook_harness.core.spec import Spec
 from notebook_harness.errors import UsageError
 from notebook_harness.notebook.output import NotebookOutput
 from notebook_harness.notebook.sections import write_report
-from notebook_harness.runs import journal, targets
+from notebook_harness.runs import targets
 from notebook_harness.runs.attachments import attach
+from notebook_harness.runs.process import journal
 from notebook_harness.runs.replay import with_replays
 from notebook_harness.validation.failing_arrays import failing_arrays
 from notebook_harness.validation.models.validate import run_model

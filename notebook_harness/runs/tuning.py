@@ -13,10 +13,10 @@ from notebook_harness.errors import IncompleteError, UsageError, unknown
 from notebook_harness.files import safe_stem
 from notebook_harness.notebook.output import NotebookOutput
 from notebook_harness.runs import targets
-from notebook_harness.runs.execution import Job, crashed, execute
-from notebook_harness.runs.limits import Limits
-from notebook_harness.runs.reports import save
-from notebook_harness.runs.sandbox import DiedError, Sandbox
+from notebook_harness.runs.process.limits import Limits
+from notebook_harness.runs.process.sandbox import DiedError, Sandbox
+from notebook_harness.runs.reports.execution import Job, crashed, execute
+from notebook_harness.runs.reports.folder import save
 from notebook_harness.tuning.cache import Cache
 from notebook_harness.tuning.search import Searcher, progress_bar
 from notebook_harness.tuning.spec import Tuning

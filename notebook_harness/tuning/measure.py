@@ -9,9 +9,9 @@ from dataclasses import replace
 import numpy as np
 
 from notebook_harness.cuda import session
+from notebook_harness.cuda.compile.nvrtc import CompileError, is_user_file
 from notebook_harness.cuda.faults import KernelError
 from notebook_harness.cuda.kernel import Kernel
-from notebook_harness.cuda.nvrtc import CompileError, is_user_file
 from notebook_harness.errors import IncompleteError, UsageError
 from notebook_harness.numerics.tolerance import Arrays
 from notebook_harness.tuning.measurement import Measurement, Verdict

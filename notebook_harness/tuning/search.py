@@ -13,7 +13,8 @@ import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from notebook_harness.cuda import gpu, nvrtc, session
+from notebook_harness.cuda import gpu, session
+from notebook_harness.cuda.compile import nvrtc
 from notebook_harness.errors import UsageError, unknown
 from notebook_harness.numerics.metrics import error_metric
 from notebook_harness.tuning import rules, space

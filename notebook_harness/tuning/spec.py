@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from notebook_harness.core.spec import Spec
-from notebook_harness.cuda import signature
+from notebook_harness.cuda.compile import signature
 from notebook_harness.cuda.kernel import Kernel
 from notebook_harness.errors import UsageError, WithOptions, unknown
 from notebook_harness.tuning import space

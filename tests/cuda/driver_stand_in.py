@@ -8,14 +8,15 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from notebook_harness.cuda import variables
 from notebook_harness.cuda.arguments import Arguments, Buffer, Pointer
+from notebook_harness.cuda.compile.source import Compiled
 from notebook_harness.cuda.emulator import device
 from notebook_harness.cuda.emulator.parser import parse
 from notebook_harness.cuda.emulator.ptx import pack
 from notebook_harness.cuda.faults import KernelError
 from notebook_harness.cuda.launch import Launch
 from notebook_harness.cuda.session import LaunchRecord, Session
-from notebook_harness.cuda.source import Compiled
 
 
 class Error(Exception):
@@ -101,7 +102,9 @@ class Driver:
         text = content.decode()
 
         def get_global(name):
-            self.variables[name] = Compiled("", "", (), text, {"on the GPU": text}, {}).variables.view(name, np.uint8)
+            self.variables[name] = variables.of(Compiled("", "", (), text, {"on the GPU": text}, {})).view(
+                name, np.uint8
+            )
             return name, self.variables[name].size
 
         return SimpleNamespace(get_function=lambda entry: _Function(self, text, entry), get_global=get_global)

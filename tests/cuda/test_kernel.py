@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import notebook_harness as nh
-from notebook_harness.cuda import nvrtc, source
+from notebook_harness.cuda.compile import nvrtc, source
 
 SCALE = """template <typename T>
 __global__ void scale(T* y, const T* __restrict__ x, T factor, unsigned n) {

@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import notebook_harness as nh
-from notebook_harness.cuda import cache, session
-from notebook_harness.cuda.device_code import DeviceCode
+from notebook_harness.cuda import session
+from notebook_harness.cuda.compile import cache
+from notebook_harness.cuda.compile.device_code import DeviceCode
 
 SOURCES = Path(__file__).with_name("sources")
 X = np.random.default_rng(0).integers(-1000, 1000, 1024, np.int32)

@@ -11,8 +11,8 @@ import pytest
 from distributed import Client, LocalCluster
 
 import notebook_harness as nh
-from notebook_harness.runs import cluster, parcel
-from notebook_harness.runs.execution import Job
+from notebook_harness.runs.cluster import scheduling, upload
+from notebook_harness.runs.reports.execution import Job
 from tests.runs.processes import PATIENCE, is_alive, started, wait_for
 
 LAYERS = """
@@ -123,22 +123,22 @@ def test_a_run_outlives_a_worker_and_leaves_nothing_when_killed(scheduler, worke
 
 
 def test_a_cluster_without_workers_is_given_up_on(scheduler, monkeypatch):
-    monkeypatch.setattr(cluster, "PATIENCE", 0)
+    monkeypatch.setattr(scheduling, "PATIENCE", 0)
     with pytest.raises(ConnectionError, match="no worker"):
-        list(cluster.run_on_cluster([Job("gelu", {"target": "gelu"})], scheduler))
+        list(scheduling.run_on_cluster([Job("gelu", {"target": "gelu"})], scheduler))
 
 
 def test_a_scheduler_that_is_not_there_is_named(monkeypatch):
-    monkeypatch.setattr(cluster, "CONNECTING", 0.2)
+    monkeypatch.setattr(scheduling, "CONNECTING", 0.2)
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         with pytest.raises(nh.UsageError, match="no Dask scheduler answers"):
-            list(cluster.run_on_cluster([], f"tcp://127.0.0.1:{unused.getsockname()[1]}"))
+            list(scheduling.run_on_cluster([], f"tcp://127.0.0.1:{unused.getsockname()[1]}"))
 
 
 def test_jobs_on_one_worker_get_different_gpus(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5")
-    with cluster._own_gpu(2) as first, cluster._own_gpu(2) as second, cluster._own_gpu(0) as none:
+    with scheduling._own_gpu(2) as first, scheduling._own_gpu(2) as second, scheduling._own_gpu(0) as none:
         assert (first, second, none) == ({"CUDA_VISIBLE_DEVICES": "2"}, {"CUDA_VISIBLE_DEVICES": "5"}, {})
 
 
@@ -147,11 +147,11 @@ def test_only_source_and_what_is_read_or_asked_for_is_sent(project, tmp_path):
         (project / name).parent.mkdir(exist_ok=True)
         (project / name).touch()
     job = Job("held", {"target": f"{project}/layers.py:held", "folder": str(project)})
-    packed = parcel.pack([job], [str(project / "scale.npy"), str(project / ".env")], ["*.csv"])
-    moved = parcel.unpack(packed, job, there := tmp_path / "there")
+    packed = upload.pack([job], [str(project / "scale.npy"), str(project / ".env")], ["*.csv"])
+    moved = upload.unpack(packed, job, there := tmp_path / "there")
     assert moved.target == f"{there}/layers.py:held"
     assert {p.name for p in there.rglob("*.*")} == {"layers.py", "gate.py", "copy.cu", "scale.npy", "table.csv"}
     with pytest.raises(nh.UsageError, match="matches no file"):
-        parcel.pack([job], [], ["*.npz"])
+        upload.pack([job], [], ["*.npz"])
     with pytest.raises(nh.UsageError, match="run from a folder that holds it"):
-        parcel.pack([Job("held", {"target": "../layers.py:held", "folder": str(project / "helpers")})], [], [])
+        upload.pack([Job("held", {"target": "../layers.py:held", "folder": str(project / "helpers")})], [], [])

@@ -7,9 +7,9 @@ from nbclient import NotebookClient
 
 import notebook_harness as nh
 from notebook_harness.notebook.export import stored_summary
-from notebook_harness.runs.execution import Job, execute
-from notebook_harness.runs.kernel import kernel_manager
-from notebook_harness.runs.limits import Guard, Limits
+from notebook_harness.runs.process.kernel import kernel_manager
+from notebook_harness.runs.process.limits import Limits, Supervisor
+from notebook_harness.runs.reports.execution import Job, execute
 
 
 def without_times(summary):
@@ -43,7 +43,7 @@ def test_reports_are_written_rerun_alike_and_open_offline(command, browser, tmp_
 
     notebook = nbformat.read(out / "softmax_faulty.ipynb", 4)
     nbformat.validate(notebook)
-    manager = kernel_manager(Guard(tmp_path_factory.mktemp("k"), Limits()))
+    manager = kernel_manager(Supervisor(tmp_path_factory.mktemp("k"), Limits()))
     NotebookClient(notebook, kernel_manager_class=manager, resources={"metadata": {"path": out}}).execute()
     assert without_times(stored_summary(notebook)) == without_times(nh.Report.load(out / "softmax_faulty.json").summary)
 

@@ -4,9 +4,9 @@ from collections import defaultdict
 from dataclasses import fields
 from typing import Any
 
+from notebook_harness.cuda.compile.source import Compiled
 from notebook_harness.cuda.counters import Counters, Counts, LineCounts
 from notebook_harness.cuda.emulator.program import Metered
-from notebook_harness.cuda.source import Compiled
 
 
 def _totals(rows: list[tuple[int, ...]]) -> dict[str, Any]:

@@ -9,8 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from notebook_harness.cuda import cache, nvrtc, poison
+from notebook_harness.cuda import poison, variables
 from notebook_harness.cuda.arguments import Buffer
+from notebook_harness.cuda.compile import cache, nvrtc
+from notebook_harness.cuda.compile.signature import short_name
+from notebook_harness.cuda.compile.source import Compiled
 from notebook_harness.cuda.coverage import Coverage
 from notebook_harness.cuda.emulator import jit, printing, state
 from notebook_harness.cuda.emulator.counting import read_meters
@@ -20,9 +23,6 @@ from notebook_harness.cuda.emulator.state import C
 from notebook_harness.cuda.faults import Fault, KernelError
 from notebook_harness.cuda.launch import Launch
 from notebook_harness.cuda.session import LaunchRecord, Session
-from notebook_harness.cuda.signature import short_name
-from notebook_harness.cuda.source import Compiled
-from notebook_harness.cuda.variables import initial_bytes
 from notebook_harness.errors import IncompleteError
 
 #: A block is endless after this many loop steps, plus so many per byte of its arguments, with no thread ending.
@@ -115,7 +115,8 @@ class _Loaded:
         for static in program.statics:
             name, host, initial = short_name(static.name), static.offset, bytes.fromhex(static.initial_hex)
             if static.space != "shared":
-                make = initial_bytes if static.relocated else functools.partial(kernel.variables.content, static.name)
+                shared = functools.partial(variables.of(kernel).content, static.name)
+                make = variables.initial_bytes if static.relocated else shared
                 self._contents.append(make(initial, static.size))
                 host = self._contents[-1].ctypes.data
             name = name if static.space == "global" else f"{static.space.replace('const', 'constant')} {name}"

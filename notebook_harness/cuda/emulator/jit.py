@@ -9,7 +9,7 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
-from notebook_harness.cuda import cache, nvrtc
+from notebook_harness.cuda.compile import cache, nvrtc
 from notebook_harness.errors import IncompleteError
 
 _HERE = Path(__file__).parent

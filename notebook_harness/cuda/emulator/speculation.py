@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from notebook_harness.cuda import variables
 from notebook_harness.cuda.launch import Launch
 
 
@@ -17,7 +18,7 @@ class Snapshot:
     def __init__(self, launch: Launch, written: set[int]) -> None:
         self._launch = launch
         self._buffers = {i: launch.arguments.buffers[i].bytes().copy() for i in written}
-        self._variables = launch.kernel.variables.saved()
+        self._variables = variables.of(launch.kernel).saved()
 
     @contextmanager
     def replayed(self) -> Iterator[Launch]:
@@ -25,6 +26,6 @@ class Snapshot:
         launch = self._launch
         buffers = enumerate(launch.arguments.buffers)
         copies = [self._buffers[i] if i in self._buffers else buffer.bytes().copy() for i, buffer in buffers]
-        with launch.kernel.variables.restored():
-            launch.kernel.variables.load(self._variables)
+        with variables.of(launch.kernel).restored():
+            variables.of(launch.kernel).load(self._variables)
             yield replace(launch, kernel=launch.kernel.unoptimised, arguments=launch.arguments.moved_to(copies))

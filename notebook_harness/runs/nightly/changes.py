@@ -6,8 +6,8 @@ from enum import StrEnum
 from statistics import median
 
 from notebook_harness.core.result import Status
-from notebook_harness.runs.journal import WHOLE_RUN
 from notebook_harness.runs.nightly.digest import CheckDigest, LayerDigest, RunDigest
+from notebook_harness.runs.process.journal import WHOLE_RUN
 
 #: Earlier runs whose errors and times set what is usual.
 _BASELINE = 10

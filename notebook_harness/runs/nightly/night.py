@@ -11,16 +11,16 @@ from typing import Any, Self
 
 from notebook_harness.core.summary import Summary
 from notebook_harness.errors import UsageError
-from notebook_harness.runs import reports
-from notebook_harness.runs.execution import Job
-from notebook_harness.runs.limits import Limits
 from notebook_harness.runs.nightly import summary
 from notebook_harness.runs.nightly.archive import PLAN, WINDOW, Archive, read_record, write_record
 from notebook_harness.runs.nightly.changes import Change, find_changes
 from notebook_harness.runs.nightly.digest import LayerDigest, RunDigest
-from notebook_harness.runs.planning import Plan
+from notebook_harness.runs.process.limits import Limits
 from notebook_harness.runs.replay import remembered
-from notebook_harness.runs.workers import Runner
+from notebook_harness.runs.reports.execution import Job
+from notebook_harness.runs.reports.folder import save
+from notebook_harness.runs.reports.planning import Plan
+from notebook_harness.runs.reports.workers import Runner
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Night:
             return
         with contextlib.closing(runner(jobs)) as outcomes:
             for job, outcome in outcomes:
-                reports.save(job, outcome, self.folder / "layers")
+                save(job, outcome, self.folder / "layers")
                 self.archive.store_replays(_key(job), remembered(self.archive.replays(_key(job)), outcome.summary))
                 write_record(self._receipt(job), asdict(LayerDigest.of(outcome.summary, job.stem, outcome.processor)))
                 finished(outcome.summary)

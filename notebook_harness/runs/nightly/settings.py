@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from notebook_harness.errors import UsageError, unknown
-from notebook_harness.runs.limits import DEFAULT_SECONDS
+from notebook_harness.runs.process.limits import DEFAULT_SECONDS
 
 DEFAULT_EXTRA_CASES = 32
 _TEXTS = ('a list of strings, such as ["a", "b"]', lambda v: type(v) is list and all(type(i) is str for i in v))

@@ -3,11 +3,11 @@
 import numpy as np
 
 from notebook_harness.cuda import arguments
+from notebook_harness.cuda.compile.signature import Parameter
+from notebook_harness.cuda.compile.source import Compiled
 from notebook_harness.cuda.emulator import device
 from notebook_harness.cuda.launch import Launch
 from notebook_harness.cuda.session import LaunchRecord, Session
-from notebook_harness.cuda.signature import Parameter
-from notebook_harness.cuda.source import Compiled
 
 WIDTHS = {"pred": 1, "f16x2": 32, "bf16x2": 32, "tf32": 32}
 

@@ -13,12 +13,12 @@ import pytest
 import yaml
 
 import notebook_harness as nh
-from notebook_harness.runs.execution import Job, Outcome
 from notebook_harness.runs.nightly.archive import Archive
 from notebook_harness.runs.nightly.night import Night
 from notebook_harness.runs.nightly.settings import Settings
-from notebook_harness.runs.planning import Plan
 from notebook_harness.runs.replay import remembered, with_replays
+from notebook_harness.runs.reports.execution import Job, Outcome
+from notebook_harness.runs.reports.planning import Plan
 from notebook_harness.runs.request import Request
 from tests.runs.processes import snapshot
 

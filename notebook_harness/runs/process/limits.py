@@ -1,4 +1,4 @@
-"""What a layer may use, and the guard that holds it to that."""
+"""What a layer may use, and the supervisor that holds it to that."""
 
 import errno
 import json
@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from notebook_harness.files import write_atomically
-from notebook_harness.runs import guard
+from notebook_harness.runs.process import supervisor_main
 from notebook_harness.validation.frames import is_users
 
 DEFAULT_SECONDS = 600
@@ -35,8 +35,8 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Guard:
-    #: A scratch folder, which the guard removes if this process is killed.
+class Supervisor:
+    #: A scratch folder, which the supervisor removes if this process is killed.
     folder: Path
     limits: Limits
     environment: Mapping[str, str] = field(default_factory=dict)
@@ -44,7 +44,7 @@ class Guard:
     echo: bool = False
 
     def command(self, *python_arguments: str) -> list[str]:
-        """Runs this interpreter under the guard. Start it as a direct child, in a session of its own."""
+        """Runs this interpreter under the supervisor. Start it as a direct child, in a session of its own."""
         memory = self.limits.memory * 2**30 if self.limits.memory else psutil.virtual_memory().total / 2
         settings = {
             "folder": str(self.folder),
@@ -55,14 +55,14 @@ class Guard:
             "echo": self.echo,
             "environment": dict(self.environment),
         }
-        return [sys.executable, "-P", guard.__file__, json.dumps(settings), sys.executable, *python_arguments]
+        return [sys.executable, "-P", supervisor_main.__file__, json.dumps(settings), sys.executable, *python_arguments]
 
     def stop(self, cause: str) -> None:
-        write_atomically(self.folder / guard.STOP, cause)
+        write_atomically(self.folder / supervisor_main.STOP, cause)
 
     def cause(self) -> str:
-        """Once the guard has ended: why, with the user's last line if Python could tell. Empty if it was dismissed."""
-        if not (cause := self._read(guard.CAUSE)):
+        """Why the command ended, with the user's last line if Python could tell. Empty if it was dismissed."""
+        if not (cause := self._read(supervisor_main.CAUSE)):
             return ""
         for file, line, function in _FRAME.findall(self._printed_and_stack()[1]):
             if is_users(file):
@@ -75,7 +75,7 @@ class Guard:
         return "\n".join(line[:_LINE_WIDTH] for line in (*printed[-_LINES_SHOWN:], *stack[:_LINES_SHOWN]))
 
     def _printed_and_stack(self) -> tuple[str, str]:
-        printed, _, dump = self._read(guard.LAST_OUTPUT).partition("Fatal Python error")
+        printed, _, dump = self._read(supervisor_main.LAST_OUTPUT).partition("Fatal Python error")
         stack = re.search(r"^Current thread.*\n((?:  .*\n?)*)", dump, re.MULTILINE)
         return printed, f"Calls, the most recent first:\n{stack[1]}" if stack else ""
 

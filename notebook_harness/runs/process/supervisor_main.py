@@ -1,6 +1,6 @@
 """Runs a command under limits, and leaves none of its processes behind, even if the caller is killed.
 
-This is a script, which imports nothing of the package so that it starts fast. `limits.Guard` is its other half.
+This is a script, which imports nothing of the package so that it starts fast. `limits.Supervisor` is its other half.
 """
 
 import contextlib
@@ -17,8 +17,8 @@ from pathlib import Path
 
 import psutil
 
-#: Files in the guard's folder. The caller writes the first two: a new REQUEST restarts the clock and the count of
-#: output, and STOP gives a reason to end the command. The guard writes why the command ended, and its last output.
+#: Files in the supervisor's folder. The caller writes the first two: a new REQUEST restarts the clock and the count of
+#: output, and STOP gives a reason to end the command. The supervisor writes why the command ended, and its last output.
 REQUEST, STOP, CAUSE, LAST_OUTPUT = "request", "stop", "cause", "last-output"
 
 _TICK = 0.05
@@ -53,7 +53,7 @@ class _Output(threading.Thread):
 
 
 def _prepare_child() -> None:
-    """On Linux the command dies with the guard, and is the first to go when memory runs out."""
+    """On Linux the command dies with the supervisor, and is the first to go when memory runs out."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
@@ -120,7 +120,7 @@ def main(settings: dict, command: list[str]) -> None:
     dismissed, linux, folder = threading.Event(), sys.platform == "linux", Path(settings["folder"])
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: dismissed.set())
-    if linux:  # orphans of the command become the guard's children, even those that start a session
+    if linux:  # orphans of the command become the supervisor's children, even those that start a session
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     child = subprocess.Popen(
         command,

@@ -1,4 +1,4 @@
-"""Calls functions in a guarded process, so that nothing a user's code does can pass for success, or end ours."""
+"""Calls functions in a supervised process, so that nothing a user's code does can pass for success, or end ours."""
 
 import builtins
 import contextlib
@@ -15,8 +15,8 @@ from typing import Any, Self
 
 from notebook_harness.errors import UsageError
 from notebook_harness.files import write_atomically
-from notebook_harness.runs import guard, journal
-from notebook_harness.runs.limits import Guard, Limits
+from notebook_harness.runs.process import journal, supervisor_main
+from notebook_harness.runs.process.limits import Limits, Supervisor
 
 _ANSWER, _POLL = "answer", 0.01
 
@@ -32,7 +32,7 @@ class Sandbox:
         self._scratch = tempfile.TemporaryDirectory(prefix="nh")
         folder = Path(self._scratch.name)
         self.journal = folder / "journal"
-        self._guard = Guard(folder, limits, {journal.VARIABLE: str(self.journal)}, echo=True)
+        self._supervisor = Supervisor(folder, limits, {journal.VARIABLE: str(self.journal)}, echo=True)
         self._process: subprocess.Popen | None = None
         self._calls = 0
 
@@ -47,18 +47,19 @@ class Sandbox:
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """A `UsageError` there is raised here."""
-        folder, self._calls = self._guard.folder, self._calls + 1
-        for stale in (self.journal, folder / _ANSWER, folder / guard.CAUSE):
+        folder, self._calls = self._supervisor.folder, self._calls + 1
+        for stale in (self.journal, folder / _ANSWER, folder / supervisor_main.CAUSE):
             stale.unlink(missing_ok=True)
         write_atomically(
-            folder / guard.REQUEST, json.dumps([self._calls, function.__module__, function.__name__, arguments])
+            folder / supervisor_main.REQUEST,
+            json.dumps([self._calls, function.__module__, function.__name__, arguments]),
         )
         if self._process is None or self._process.poll() is not None:
-            command = self._guard.command("-u", "-P", "-m", __name__, str(folder))
+            command = self._supervisor.command("-u", "-P", "-m", __name__, str(folder))
             self._process = subprocess.Popen(command, start_new_session=True)
         while not (folder / _ANSWER).exists():
             if self._process.poll() is not None:
-                raise DiedError(self._guard.cause() or "the process was stopped from outside")
+                raise DiedError(self._supervisor.cause() or "the process was stopped from outside")
             time.sleep(_POLL)
         answer = json.loads((folder / _ANSWER).read_text(encoding="utf-8"))
         if "mistake" in answer:
@@ -70,7 +71,7 @@ def _serve(folder: Path) -> None:
     faulthandler.enable()
     served = 0
     while True:
-        number, module, name, arguments = json.loads((folder / guard.REQUEST).read_text(encoding="utf-8"))
+        number, module, name, arguments = json.loads((folder / supervisor_main.REQUEST).read_text(encoding="utf-8"))
         if number == served:
             time.sleep(_POLL)
             continue

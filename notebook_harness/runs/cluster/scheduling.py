@@ -1,4 +1,4 @@
-"""Runs jobs on a Dask cluster."""
+"""Hands jobs to a Dask scheduler, and runs them on its workers."""
 
 import contextlib
 import json
@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from notebook_harness.errors import UsageError
-from notebook_harness.runs import parcel
-from notebook_harness.runs.execution import Job, Outcome, crashed, execute
-from notebook_harness.runs.limits import is_full_disk
-from notebook_harness.runs.workers import Outcomes
+from notebook_harness.runs.cluster import upload
+from notebook_harness.runs.process.limits import is_full_disk
+from notebook_harness.runs.reports.execution import Job, Outcome, crashed, execute
+from notebook_harness.runs.reports.workers import Outcomes
 
 #: Seconds to wait for the scheduler, and for a worker that can take the jobs.
 CONNECTING, PATIENCE = 15, 120
@@ -28,7 +28,7 @@ _GPU = "GPU"
 
 def run_on_cluster(jobs: Sequence[Job], address: str, opened: Sequence[str] = (), send: Sequence[str] = ()) -> Outcomes:
     """Dask gives the jobs of a worker that dies to another."""
-    packed = parcel.pack(jobs, opened, send)
+    packed = upload.pack(jobs, opened, send)
     with _connect(address) as client:
         needs = {_GPU: 1} if any(_await_workers(client, gpu=False)) else None
         with warnings.catch_warnings(action="ignore"):  # of a large task: scattered data would die with its worker
@@ -120,7 +120,7 @@ def _work(job: Job, files: bytes) -> Outcome:
 
     with tempfile.TemporaryDirectory(dir=worker.local_directory) as scratch, _own_gpu(_gpu_count(worker)) as chosen:
         folder = Path(scratch).resolve()
-        outcome = execute(replace(parcel.unpack(files, job, folder), environment=chosen), abandoned)
+        outcome = execute(replace(upload.unpack(files, job, folder), environment=chosen), abandoned)
     if home := job.parameters.get("folder"):  # so that Run All, and the lines that rerun a case, work for the caller
         theirs, ours = (json.dumps(str(path), ensure_ascii=False)[1:-1].encode() for path in (folder, home))
         outcome.files.update({name: outcome.files[name].replace(theirs, ours) for name in (".ipynb", ".json")})

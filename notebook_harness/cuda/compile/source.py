@@ -7,9 +7,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 
-from notebook_harness.cuda import cache, headers, nvrtc, signature
-from notebook_harness.cuda.signature import Parameter
-from notebook_harness.cuda.variables import Variables, shared_by
+from notebook_harness.cuda.compile import cache, headers, nvrtc, signature
+from notebook_harness.cuda.compile.signature import Parameter
 from notebook_harness.errors import UsageError, unknown
 
 TEXT_NAME = "<source>"
@@ -60,10 +59,6 @@ class Compiled:
         plain = replace(self.source, options=(*self.options, "--Ofast-compile=max")).compile()
         return replace(plain, options=self.options, source=None)
 
-    @cached_property
-    def variables(self) -> Variables:
-        return Variables(self.ptx, shared_by(cache.key(self.texts, self.options)))
-
     @property
     def is_stale(self) -> bool:
         return any(stamp(path) != seen for path, seen in self.stamps.items())
@@ -111,7 +106,7 @@ class Source:
         return Compiled(self.name, mangled, signature.decode(described, names), ptx, texts, stamps, self.options, self)
 
     def _build(self, texts: dict[str, str]) -> bytes:
-        from notebook_harness.cuda.device_code import DeviceCode  # a cached kernel is spared the import
+        from notebook_harness.cuda.compile.device_code import DeviceCode  # a cached kernel is spared the import
 
         code, declared = (
             DeviceCode(texts, self.options, self.name),

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from notebook_harness.cuda.nvrtc import PRELUDE
+from notebook_harness.cuda.compile.nvrtc import PRELUDE
 
 #: Headers that hold nothing for device code, or nothing that NVRTC and the prelude don't supply.
 _HOST_HEADER = re.compile(

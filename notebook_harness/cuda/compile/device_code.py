@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from notebook_harness.cuda.outline import Declaration, Outline
+from notebook_harness.cuda.compile.outline import Declaration, Outline
 
 _MARKERS = frozenset({"__device__", "__global__", "__constant__", "__shared__", "__managed__"})
 #: Libraries' macros for the markers, such as C10_HOST_DEVICE.

@@ -12,10 +12,10 @@ from notebook_harness.core.summary import Summary
 from notebook_harness.errors import UsageError
 from notebook_harness.files import safe_stem
 from notebook_harness.runs import targets
-from notebook_harness.runs.execution import Job
-from notebook_harness.runs.limits import Limits
+from notebook_harness.runs.process.limits import Limits
+from notebook_harness.runs.process.sandbox import DiedError, Sandbox
+from notebook_harness.runs.reports.execution import Job
 from notebook_harness.runs.request import Request
-from notebook_harness.runs.sandbox import DiedError, Sandbox
 from notebook_harness.validation.validate import selected_checks
 
 INDEX = "index"

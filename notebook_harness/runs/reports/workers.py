@@ -12,8 +12,8 @@ from multiprocessing.connection import Connection
 
 import psutil
 
-from notebook_harness.runs.execution import Job, Outcome, crashed, execute
-from notebook_harness.runs.limits import is_full_disk
+from notebook_harness.runs.process.limits import is_full_disk
+from notebook_harness.runs.reports.execution import Job, Outcome, crashed, execute
 
 #: Each job with its outcome, as they finish. Closing it stops the jobs that are running.
 Outcomes = Generator[tuple[Job, Outcome], None, None]
@@ -64,11 +64,11 @@ def _follow(lifeline: Connection) -> None:
 
     def end() -> None:
         lifeline.poll(None)
-        guards = psutil.Process().children()
+        supervisors = psutil.Process().children()
         try:
-            for guard in guards:
-                guard.terminate()
-            psutil.wait_procs(guards, timeout=10)
+            for supervisor in supervisors:
+                supervisor.terminate()
+            psutil.wait_procs(supervisors, timeout=10)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
             os._exit(0)

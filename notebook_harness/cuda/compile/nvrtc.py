@@ -7,13 +7,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from notebook_harness.cuda import cache
+from notebook_harness.cuda.compile import cache
 from notebook_harness.errors import IncompleteError
 
 #: For later architectures, the optimiser deletes some faulty reads before the emulator can see them.
 ARCHITECTURE = "compute_80"
-PRELUDE = Path(__file__).with_name("include") / "nh_prelude.h"
-_PREPARERS = ("nvrtc.py", "signature.py", "source.py", "headers.py", "device_code.py", "outline.py")
+PRELUDE = Path(__file__).parents[1] / "include" / "nh_prelude.h"
 
 
 class CompileError(RuntimeError):
@@ -54,7 +53,7 @@ def fingerprint() -> str:
     headers = [_wheel(name)[0] for name in ("runtime", "crt", "cccl")]
     own = [
         path.read_text(encoding="utf-8")
-        for path in (*sorted(PRELUDE.parent.glob("*.h")), *map(Path(__file__).with_name, _PREPARERS))
+        for path in (*sorted(PRELUDE.parent.glob("*.h")), *sorted(Path(__file__).parent.glob("*.py")))
     ]
     return cache.key(version(), str(toolkit_headers()), str(PRELUDE), *headers, *own)
 

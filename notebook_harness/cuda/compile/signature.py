@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from notebook_harness.cuda.nvrtc import PRELUDE
+from notebook_harness.cuda.compile.nvrtc import PRELUDE
 
 HEADER = PRELUDE.with_name("nh_signature.h")
 _KINDS = ("", "bool", "int", "uint", "float", "bfloat")

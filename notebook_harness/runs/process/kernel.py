@@ -1,4 +1,4 @@
-"""Runs a notebook with papermill, in a kernel that a guard watches."""
+"""Runs a notebook with papermill, in a kernel that a supervisor watches."""
 
 import asyncio
 import logging
@@ -13,7 +13,7 @@ from jupyter_client.manager import AsyncKernelManager
 from papermill.clientwrap import PapermillNotebookClient
 from papermill.engines import Engine, papermill_engines
 
-from notebook_harness.runs.limits import Guard, is_full_disk
+from notebook_harness.runs.process.limits import Supervisor, is_full_disk
 
 _ENGINE = "notebook-harness"
 _PRINTED_KEPT = 50_000
@@ -21,7 +21,9 @@ _PRINTED_KEPT = 50_000
 _DISPLAYED_LIMIT, _SMALLEST_OUTPUT, _OUTPUTS_KEPT = 128 * 2**20, 2**13, 20
 
 
-def run_notebook(template: Path, output: Path, parameters: dict[str, Any], guard: Guard, folder: str | None) -> str:
+def run_notebook(
+    template: Path, output: Path, parameters: dict[str, Any], supervisor: Supervisor, folder: str | None
+) -> str:
     """Why the notebook didn't finish; empty if it did. `output` gets it either way. The kernel starts in `folder`."""
     logging.getLogger("papermill").setLevel(logging.CRITICAL)  # the report gives the cause
     # papermill passes both paths through str.format.
@@ -36,7 +38,7 @@ def run_notebook(template: Path, output: Path, parameters: dict[str, Any], guard
             progress_bar=False,
             request_save_on_cell_execute=False,
             autosave_cell_every=0,
-            guard=guard,
+            supervisor=supervisor,
             folder=folder,
             partial=output,
         )
@@ -45,45 +47,47 @@ def run_notebook(template: Path, output: Path, parameters: dict[str, Any], guard
     except Exception as error:
         if is_full_disk(error):
             raise
-        return guard.cause() or f"the notebook could not be run: {type(error).__name__}: {error}"
-    return guard.cause()
+        return supervisor.cause() or f"the notebook could not be run: {type(error).__name__}: {error}"
+    return supervisor.cause()
 
 
-def kernel_manager(guard: Guard) -> type:
+def kernel_manager(supervisor: Supervisor) -> type:
     """Runs this interpreter whatever kernelspecs are installed, over sockets that no parallel run can take."""
 
-    class Guarded(AsyncKernelManager):
+    class Supervised(AsyncKernelManager):
         def __init__(self, **settings: Any) -> None:
-            local = {"transport": "ipc", "ip": str(guard.folder / "k")} if os.name == "posix" else {}
-            super().__init__(**{**settings, **local, "connection_file": str(guard.folder / "kernel.json")})
+            local = {"transport": "ipc", "ip": str(supervisor.folder / "k")} if os.name == "posix" else {}
+            super().__init__(**{**settings, **local, "connection_file": str(supervisor.folder / "kernel.json")})
 
         @property
         def kernel_spec(self) -> KernelSpec:
-            # Everything printed, and the stack at a fatal signal, goes straight to the guard.
+            # Everything printed, and the stack at a fatal signal, goes straight to the supervisor.
             options = ["--IPKernelApp.quiet=False", "--IPKernelApp.capture_fd_output=False"]
-            argv = guard.command("-X", "faulthandler", "-m", "ipykernel_launcher", "-f", self.connection_file, *options)
+            argv = supervisor.command(
+                "-X", "faulthandler", "-m", "ipykernel_launcher", "-f", self.connection_file, *options
+            )
             return KernelSpec(argv=argv, language="python")
 
         def format_kernel_cmd(self, extra_arguments: list[str] | None = None) -> list[str]:
             return [*self.kernel_spec.argv, *(extra_arguments or [])]  # braces in a path are not fields
 
         async def shutdown_kernel(self, now: bool = False, restart: bool = False) -> None:  # type: ignore[override]
-            """The guard must end by itself, since it has the kernel's descendants to clear away."""
+            """The supervisor must end by itself, since it has the kernel's descendants to clear away."""
             process = self.provisioner.process  # type: ignore[union-attr]
             process.terminate()
             while process.poll() is None:
                 await asyncio.sleep(0.01)
             await super().shutdown_kernel(now=True)
 
-    return Guarded
+    return Supervised
 
 
 class _Client(PapermillNotebookClient):
     """Keeps the notebook small enough to open, however much its code prints or displays."""
 
-    def __init__(self, manager: Any, guard: Guard, **options: Any) -> None:
-        super().__init__(manager, kernel_manager_class=kernel_manager(guard), **options)
-        self._guard, self._printed, self._displayed = guard, 0, 0
+    def __init__(self, manager: Any, supervisor: Supervisor, **options: Any) -> None:
+        super().__init__(manager, kernel_manager_class=kernel_manager(supervisor), **options)
+        self._supervisor, self._printed, self._displayed = supervisor, 0, 0
 
     def output(self, outs: list, msg: dict, display_id: str | None, cell_index: int) -> Any:
         content = msg["content"]
@@ -98,7 +102,7 @@ class _Client(PapermillNotebookClient):
         else:
             self._displayed += max(len(str(content)), _SMALLEST_OUTPUT)
             if self._displayed > _DISPLAYED_LIMIT:
-                self._guard.stop("it displayed more than a notebook can hold, and was stopped")
+                self._supervisor.stop("it displayed more than a notebook can hold, and was stopped")
                 self._display_id_map.clear()
                 outs[:] = [output for output in outs[:_OUTPUTS_KEPT] if len(str(output)) < _PRINTED_KEPT]
                 return None
@@ -108,10 +112,10 @@ class _Client(PapermillNotebookClient):
 class _Engine(Engine):
     @classmethod
     def execute_managed_notebook(cls, nb_man: Any, kernel_name: str, **options: Any) -> Any:
-        guard, resources = options["guard"], {"metadata": {"path": options["folder"]}}
-        waits = {"startup_timeout": guard.limits.seconds + 60, "iopub_timeout": 60}
+        supervisor, resources = options["supervisor"], {"metadata": {"path": options["folder"]}}
+        waits = {"startup_timeout": supervisor.limits.seconds + 60, "iopub_timeout": 60}
         try:
-            return _Client(nb_man, guard, kernel_name=kernel_name, resources=resources, **waits).execute()
+            return _Client(nb_man, supervisor, kernel_name=kernel_name, resources=resources, **waits).execute()
         except Exception:  # papermill would save only if it did so after every cell
             options["partial"].write_text(nbformat.writes(nb_man.nb), encoding="utf-8", errors="backslashreplace")
             raise

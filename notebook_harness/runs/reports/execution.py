@@ -16,8 +16,8 @@ from notebook_harness.files import safe_stem, shipped
 from notebook_harness.notebook import markup
 from notebook_harness.notebook.output import REPORT_VARIABLE, NotebookOutput
 from notebook_harness.notebook.sections import write_report
-from notebook_harness.runs import journal
-from notebook_harness.runs.limits import Guard, Limits
+from notebook_harness.runs.process import journal
+from notebook_harness.runs.process.limits import Limits, Supervisor
 from notebook_harness.validation.environment import processor
 
 _NO_RECORD = "the notebook ended without showing a report: it called sys.exit(), or its template lacks show(report)"
@@ -76,7 +76,7 @@ def loading_meanwhile() -> Iterator[None]:
 def execute(job: Job, abandoned: Callable[[], bool] | None = None) -> Outcome:
     """The notebook is stopped as soon as `abandoned` says that nobody waits for it."""
     from notebook_harness.notebook import export
-    from notebook_harness.runs.kernel import run_notebook
+    from notebook_harness.runs.process.kernel import run_notebook
 
     if job.broken:
         return crashed(job, job.broken)
@@ -85,10 +85,10 @@ def execute(job: Job, abandoned: Callable[[], bool] | None = None) -> Outcome:
         saved, notes, beside = scratch / "executed.ipynb", scratch / "journal", scratch / "files"
         variables = {**job.environment, journal.VARIABLE: str(notes), REPORT_VARIABLE: f"{beside / stem}.ipynb"}
         variables["PYDEVD_DISABLE_FILE_VALIDATION"] = "1"  # or the kernel opens with a warning about its debugger
-        guard = Guard(scratch, job.limits, variables)
-        with _stopping_when(abandoned, guard):
+        supervisor = Supervisor(scratch, job.limits, variables)
+        with _stopping_when(abandoned, supervisor):
             template = shipped("templates") / job.template
-            cause = run_notebook(template, saved, job.parameters, guard, folder=job.parameters.get("folder"))
+            cause = run_notebook(template, saved, job.parameters, supervisor, folder=job.parameters.get("folder"))
         notebook = export.read_notebook(saved.read_text(encoding="utf-8")) if saved.exists() else None
         attached = {
             name.removeprefix(stem): path.read_bytes()
@@ -98,7 +98,7 @@ def execute(job: Job, abandoned: Callable[[], bool] | None = None) -> Outcome:
         # After an exit, papermill shows every cell as completed. Only the closing record can be trusted.
         if notebook and not cause and (summary := export.stored_summary(notebook)):
             return Outcome(summary, attached | _files(summary, notebook))
-        return _crash_report(job.after_crash(cause or _NO_RECORD, notes), notebook, guard.last_output())
+        return _crash_report(job.after_crash(cause or _NO_RECORD, notes), notebook, supervisor.last_output())
 
 
 def crashed(job: Job, cause: str) -> Outcome:
@@ -140,7 +140,7 @@ def _files(summary: Summary, notebook: Any) -> dict[str, bytes]:
 
 
 @contextmanager
-def _stopping_when(abandoned: Callable[[], bool] | None, guard: Guard) -> Iterator[None]:
+def _stopping_when(abandoned: Callable[[], bool] | None, supervisor: Supervisor) -> Iterator[None]:
     if abandoned is None:
         yield
         return
@@ -149,7 +149,7 @@ def _stopping_when(abandoned: Callable[[], bool] | None, guard: Guard) -> Iterat
     def watch() -> None:
         while not finished.wait(0.25):
             if abandoned():
-                guard.stop("the run was stopped")
+                supervisor.stop("the run was stopped")
                 return
 
     watcher = threading.Thread(target=watch, daemon=True)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from notebook_harness.errors import UsageError
-from notebook_harness.runs.execution import Job
+from notebook_harness.runs.reports.execution import Job
 
 _SOURCES = {".py", ".cu", ".cuh", ".h", ".hpp", ".inl"}
 _LIMIT = 2**30
@@ -38,9 +38,9 @@ def pack(jobs: Sequence[Job], opened: Sequence[str], patterns: Sequence[str]) ->
     return packed.getvalue()
 
 
-def unpack(parcel: bytes, job: Job, folder: Path) -> Job:
+def unpack(packed: bytes, job: Job, folder: Path) -> Job:
     """The job, as it runs from `folder`."""
-    with zipfile.ZipFile(io.BytesIO(parcel)) as archive:
+    with zipfile.ZipFile(io.BytesIO(packed)) as archive:
         archive.extractall(folder)
     parameters = dict(job.parameters)
     if root := parameters.get("folder"):

@@ -11,9 +11,9 @@ from notebook_harness.errors import UsageError
 from notebook_harness.files import write_atomically
 from notebook_harness.notebook.output import NotebookOutput
 from notebook_harness.notebook.sections import write_index
-from notebook_harness.runs.execution import Job, Outcome
-from notebook_harness.runs.planning import INDEX
-from notebook_harness.runs.workers import Runner
+from notebook_harness.runs.reports.execution import Job, Outcome
+from notebook_harness.runs.reports.planning import INDEX
+from notebook_harness.runs.reports.workers import Runner
 from notebook_harness.validation.report import ARRAYS_SUFFIX
 
 

@@ -1,0 +1,1 @@
+"""CUDA C++ to PTX, and the cache of what was compiled."""

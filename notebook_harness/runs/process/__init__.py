@@ -1,0 +1,1 @@
+"""Runs users' code in child processes, under limits."""

@@ -1,0 +1,1 @@
+"""From targets to executed notebooks, and the folder that holds them."""
