@@ -54,3 +54,12 @@ def browser():
         launched = playwright.chromium.launch(executable_path=chromium, args=quiet)
         yield launched
         launched.close()
+
+
+@pytest.fixture
+def released(tmp_path):
+    """A copy of the files that release 0.1.0 wrote, as if it had written them there."""
+    home = shutil.copytree(ROOT / "tests" / "released" / "0.1.0", tmp_path / "project")
+    for path in (*home.rglob("*.ipynb"), *home.rglob("plan.json")):
+        path.write_bytes(path.read_bytes().replace(b"/project", os.fsencode(home)))
+    return home
