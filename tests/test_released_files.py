@@ -26,7 +26,7 @@ def assert_holds(opened, stored):
         for pair in zip(opened, stored, strict=True):
             assert_holds(*pair)
     else:
-        assert opened == stored
+        assert opened == stored or (opened != opened and stored != stored)  # NaN
 
 
 def stored_results(path):
