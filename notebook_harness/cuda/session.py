@@ -18,6 +18,23 @@ DEVICES = ("auto", "cuda", "emulator")
 ORDERS = ("forward", "reversed", "shuffled")
 
 
+@dataclass(frozen=True)
+class Approximation:
+    """An instruction that is far coarser than its type, such as `tanh.approx.f32` or a TF32 product."""
+
+    instruction: str
+    #: `file:line`
+    place: str
+    #: The largest error that the PTX ISA allows it.
+    error: float
+    #: Whether that error is relative to the result. If not, it is absolute.
+    relative: bool
+
+    def __str__(self) -> str:
+        kind = "a relative" if self.relative else "an absolute"
+        return f"{self.instruction} at {self.place} may have {kind} error of {self.error:.1e}"
+
+
 @dataclass
 class LaunchRecord:
     kernel: str
@@ -32,8 +49,12 @@ class LaunchRecord:
     printed: str = ""
     counters: Counters | None = None
     coverage: Coverage | None = field(default=None, repr=False)
-    #: Why the emulator could not check this launch.
+    #: Why the emulator could not check this launch. If it `ran` all the same, that was on a GPU.
     unchecked: str = ""
+    #: If the emulator ran only a sample of the grid, those blocks, numbered with x fastest.
+    sampled_blocks: tuple[int, ...] | None = None
+    #: Those that the emulator executed.
+    approximations: tuple[Approximation, ...] = ()
     float_atomics: bool = False
     #: From events round the launch. The emulator never sets this.
     gpu_seconds: float | None = None
@@ -51,6 +72,12 @@ class Session:
     counters: bool = False
     #: On a GPU, skip the rehearsal and evict the L2 cache. Only for a launch that has been checked before.
     timing: bool = False
+    #: A launch that runs to its end raises nothing, so its results can be judged. Its faults are still in the log.
+    tolerant: bool = False
+    #: The emulator computes each `Approximation` in full precision, which shows whether they explain a miss.
+    exact: bool = False
+    #: The emulator runs a sample of the blocks of a launch that is too large to run whole.
+    sampled: bool = False
     case: str = ""
     log: list[LaunchRecord] | None = field(default=None, repr=False)
 

@@ -33,6 +33,7 @@ _MAX_BLOCKS, _MAX_THREADS = 2**24, 2**30
 _MAX_BUFFERS = (C.ALLOCATIONS - C.FIRST_FAR_ALLOCATION) // 2
 #: Of an A100, which bound how many blocks can wait for each other.
 _MULTIPROCESSORS, _RESIDENT_BLOCKS, _RESIDENT_THREADS = 108, 32, 2048
+_FATAL = ("deadlock", "failed assert", "trap", "endless loop", "stack overflow", "call through a wild pointer")
 _SPACES = {"global": C.GLOBAL_SPACE, "shared": C.SHARED_SPACE, "const": C.CONST_SPACE}
 
 _loaded: weakref.WeakKeyDictionary[Compiled, dict[bool, "_Loaded"]] = weakref.WeakKeyDictionary()
@@ -50,7 +51,9 @@ def run(launch: Launch, session: Session, record: LaunchRecord) -> None:
     # A read that comes too early finds nothing written. The race is the cause, so it speaks for both.
     raced = {place for fault in faults if fault.kind == "race" for place in fault.places}
     if errors := [f for f in faults if not f.is_warning and not (f.kind == "unwritten read" and f.places[0] in raced)]:
-        raise KernelError(errors)
+        record.faults = tuple(errors)
+        if not session.tolerant or any(error.kind in _FATAL for error in errors):
+            raise KernelError(errors)
 
 
 def _refuted(doubtful: list[Fault], before: Snapshot, session: Session, record: LaunchRecord) -> list[Fault]:
