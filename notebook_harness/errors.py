@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import os
 from collections.abc import Iterable
 from typing import Any, Self
 
@@ -21,6 +22,14 @@ def unknown(kind: str, name: object, valid: Iterable[str]) -> UsageError:
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     choices = f"Choose from: {', '.join(names)}." if names else "There are none."
     return UsageError(f"unknown {kind} {name!r}.{hint} {choices}")
+
+
+def positive_setting(variable: str, default: int) -> int:
+    """A limit that an environment variable can change."""
+    text = os.environ.get(variable, "").strip() or str(default)
+    if not text.isdecimal() or not int(text):
+        raise UsageError(f"{variable} must be a whole number, 1 or more; got {text!r}")
+    return int(text)
 
 
 class WithOptions:

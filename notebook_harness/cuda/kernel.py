@@ -4,7 +4,6 @@ import functools
 import inspect
 import operator
 import os
-import re
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
@@ -16,6 +15,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from notebook_harness.cuda import arguments, gpu, session, variables
+from notebook_harness.cuda.compile.options import parse as parse_options
 from notebook_harness.cuda.compile.source import Compiled, Source
 from notebook_harness.cuda.counters import Counters
 from notebook_harness.cuda.faults import KernelError, KernelWarning
@@ -23,8 +23,6 @@ from notebook_harness.cuda.launch import Launch, dim3
 from notebook_harness.errors import IncompleteError, UsageError
 
 StrPath = str | os.PathLike[str]
-#: Options for host code, or for what NVRTC does anyway, or for a target other than the one that is emulated.
-_FOR_NVCC_ALONE = re.compile(r"-O\d|-g|-lineinfo|--expt-.*|--extended-lambda|--?(arch|gencode|Xcompiler)=.*")
 
 
 class Kernel:
@@ -168,13 +166,11 @@ def _source(
     include: Sequence[StrPath] | StrPath,
     options: Sequence[str] | str,
 ) -> Source:
-    flags = re.sub(r"(?<!\S)(-[DI])\s+", r"\1", options).split() if isinstance(options, str) else list(options)
-    flags = [flag for flag in flags if not _FOR_NVCC_ALONE.fullmatch(flag)]
-    folders = [include] if isinstance(include, str | os.PathLike) else list(include)
-    folders += [flag[2:] for flag in flags if flag.startswith("-I")]
+    further_folders, flags = parse_options(options)
+    folders = [*([include] if isinstance(include, str | os.PathLike) else include), *further_folders]
     macros = [
         f"-D{macro}" if value is None else f"-D{macro}={int(value) if isinstance(value, bool) else value}"
         for macro, value in (defines or {}).items()
     ]
     searched = (path.parent if path else Path.cwd(), *(Path(folder).resolve() for folder in folders))
-    return Source(name, path, text, searched, (*macros, *(flag for flag in flags if not flag.startswith("-I"))))
+    return Source(name, path, text, searched, (*macros, *flags))

@@ -1,9 +1,9 @@
 """What launches share during a validation: the device, the thread order and a log."""
 
 import os
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from notebook_harness.cuda.counters import Counters
 from notebook_harness.cuda.coverage import Coverage
 from notebook_harness.cuda.faults import Fault
 from notebook_harness.cuda.launch import Dim3
+from notebook_harness.cuda.threads import Scopes
 from notebook_harness.errors import UsageError, unknown
 
 DEVICES = ("auto", "cuda", "emulator")
@@ -82,25 +83,60 @@ class Session:
     log: list[LaunchRecord] | None = field(default=None, repr=False)
 
 
-_CURRENT = ContextVar("session", default=Session())  # noqa: B039 (a Session is frozen)
+class _Unattributed(list[LaunchRecord]):
+    """The log of a thread that may be working for any of several validations."""
+
+    def __init__(self, sessions: list[Session]) -> None:
+        self._sessions = sessions
+
+    def append(self, record: LaunchRecord) -> None:
+        reason = (
+            f"a worker thread launched {record.kernel} while {len(self._sessions)} validations ran, and nothing says "
+            "for which. Validate one layer at a time, or hand the work over with a ThreadPoolExecutor."
+        )
+        for session in self._sessions:
+            if session.log is not None:
+                session.log.append(replace(record, case=session.case, unchecked=reason))
+
+
+_SCOPES = Scopes[Session]()
+#: The emulator's state and a GPU's context serve one launch at a time.
+_launch_lock = threading.RLock()
 
 
 def current() -> Session:
-    return _CURRENT.get()
+    """This thread's, or that of the validation that it works for."""
+    if session := _SCOPES.current():
+        return session
+    # Nothing ties a thread that was started earlier, and takes its work from a queue, to whoever fills the queue.
+    running = [] if threading.current_thread() is threading.main_thread() else _SCOPES.advertised()
+    return running[0] if len(running) == 1 else Session(log=_Unattributed(running) if running else None)
+
+
+def using(**changes: Any) -> AbstractContextManager[Session]:
+    """Holds for worker threads too. Give a `log`, even one that nobody reads, to claim those started earlier."""
+    return _SCOPES.opened(replace(_SCOPES.current() or Session(), **changes), advertised="log" in changes)
 
 
 @contextmanager
-def using(**changes: Any) -> Iterator[Session]:
-    token = _CURRENT.set(replace(current(), **changes))
-    try:
-        yield current()
-    finally:
-        _CURRENT.reset(token)
+def launching(**changes: Any) -> Iterator[None]:
+    """Around a launch: waits for those of other threads, and keeps one session from its start to its end."""
+    with _SCOPES.pinned(replace(current(), **changes) if changes else current()), _launch_lock:
+        yield
+
+
+def _free_launch_lock() -> None:
+    global _launch_lock
+    _launch_lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):  # the thread that held it doesn't exist in the child
+    os.register_at_fork(after_in_child=_free_launch_lock)
 
 
 def device_asked_for(requested: str | None = None) -> str:
     """One of `DEVICES`, whether or not this machine has it."""
-    name = requested or current().device or os.environ.get("NOTEBOOK_HARNESS_DEVICE") or "auto"
+    name = requested or (_SCOPES.current() or Session()).device or os.environ.get("NOTEBOOK_HARNESS_DEVICE") or "auto"
     if name not in DEVICES:
         raise unknown("device", name, DEVICES)
     return name

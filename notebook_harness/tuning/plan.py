@@ -258,7 +258,7 @@ class Planner:
         aliases = [[other is value for other in given] for value in given if is_array(value)]
         arguments: list[object] = [self._digest(value) for value in (*given, *self.expected(plan).values())]
         arguments += [(name, self._digest(array)) for name, array in plan.variables.items()]
-        code = (list(self.texts.values()), plan.kernel.source.name, plan.kernel.source.options)
+        code = (list(plan.kernel.source.read()[0].values()), plan.kernel.source.name, plan.kernel.source.options)
         judged = {name: callable(source) for name, source in plan.sources.items()}
         rounding = (plan.dtypes, plan.inner_dtypes, plan.precision, float(self.tuning.tolerance))
         return fingerprint((code, arguments, aliases, plan.geometry(plan.scope()), judged, rounding, setting))

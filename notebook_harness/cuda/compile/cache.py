@@ -2,26 +2,77 @@
 
 import contextlib
 import hashlib
-from collections.abc import Callable
+import os
+import re
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
+from notebook_harness.errors import positive_setting
 from notebook_harness.files import cache_folder, write_atomically
 
 _FORMAT = "compiled-1"
 _DIGEST_BYTES = 32
+_KEY = re.compile(r"[0-9a-f]{64}")
+_SIZE_VARIABLE, _DEFAULT_MIB = "NOTEBOOK_HARNESS_CACHE_MIB", 1024
+#: Trimming frees this share of the limit, so that the folder needn't be listed again until that much is written.
+_SLACK = 1 / 16
+_PROGRESS_SECONDS = 10.0
+#: By folder and limit: the bytes that this process may still write before it measures the folder again.
+_room: dict[tuple[Path, int], float] = {}
 
 
 def key(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-def remember(entry: str, build: Callable[[], bytes]) -> bytes:
-    """The entry's content, built if it is missing or damaged."""
+def remember(entry: str, build: Callable[[], bytes], what: str = "a kernel") -> bytes:
+    """The entry's content, built if it is missing or damaged. A long build says that it is compiling `what`."""
     path = cache_folder() / _FORMAT / entry
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
+            with contextlib.suppress(OSError):  # many file systems don't note a read by themselves
+                os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
             return stored[_DIGEST_BYTES:]
-    content = build()
+    limit = positive_setting(_SIZE_VARIABLE, _DEFAULT_MIB) * 2**20
+    with _showing_progress(what):
+        content = build()
     with contextlib.suppress(OSError):  # a cache that can't be written only costs time
         write_atomically(path, hashlib.sha256(content).digest() + content)
+        room = _room.get((path.parent, limit), 0) - len(content) - _DIGEST_BYTES
+        _room[path.parent, limit] = room if room >= 0 else _trim(path.parent, limit)
     return content
+
+
+def _trim(folder: Path, limit: int) -> float:
+    """Removes the entries that have gone unused the longest. Gives the room that is then certain."""
+    entries = []
+    for entry in os.scandir(folder):
+        with contextlib.suppress(OSError):  # another process may be trimming too
+            if _KEY.fullmatch(entry.name):
+                entries.append((entry.stat().st_atime_ns, entry.stat().st_size, entry.path))
+    total = 0
+    for _, size, path in sorted(entries, reverse=True):
+        if (total := total + size) > limit * (1 - _SLACK):
+            Path(path).unlink(missing_ok=True)
+    return limit * _SLACK
+
+
+@contextlib.contextmanager
+def _showing_progress(what: str) -> Iterator[None]:
+    finished, start = threading.Event(), time.monotonic()
+
+    def tell() -> None:
+        while not finished.wait(_PROGRESS_SECONDS):
+            print(f"still compiling {what}, after {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
+
+    teller = threading.Thread(target=tell, daemon=True)
+    teller.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        teller.join()

@@ -1,9 +1,10 @@
 """What stands in for the headers that NVRTC lacks or can't compile."""
 
+import os
 import re
 from collections.abc import Iterable
 
-from notebook_harness.cuda.compile.nvrtc import PRELUDE
+from notebook_harness.cuda.compile.nvrtc import PRELUDE, include_folders
 
 #: Headers that hold nothing for device code, or nothing that NVRTC and the prelude don't supply.
 _HOST_HEADER = re.compile(
@@ -19,6 +20,12 @@ _HOST_HEADER = re.compile(
 _TORCH_HEADER = re.compile(r"(torch|ATen|c10|THC)/.*")
 _USES_STD = re.compile(r"(?<!::)\bstd\s*::\s*\w|using\s+namespace\s+std\b")
 _USES_TORCH = re.compile(r"\b(torch|at|c10)\s*::|\bC10_|\bCUDA_KERNEL_|\bgpuAtomic|half|bfloat16")
+
+
+def is_standard(name: str) -> bool:
+    """Whether the toolkit has this header, or we stand in for it."""
+    stands_in = _HOST_HEADER.fullmatch(name) or _TORCH_HEADER.fullmatch(name)
+    return bool(stands_in) or (name[:1] not in "./" and any(os.path.isfile(f / name) for f in include_folders()))  # noqa: PTH113
 
 
 def _own(name: str) -> str:

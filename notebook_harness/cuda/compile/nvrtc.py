@@ -1,11 +1,12 @@
 """CUDA C++ to PTX, with the compiler and headers that pip installs."""
 
+import contextlib
 import functools
-import importlib.util
 import os
+import re
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from notebook_harness.cuda.compile import cache
 from notebook_harness.errors import IncompleteError
@@ -13,6 +14,10 @@ from notebook_harness.errors import IncompleteError
 #: For later architectures, the optimiser deletes some faulty reads before the emulator can see them.
 ARCHITECTURE = "compute_80"
 PRELUDE = Path(__file__).parents[1] / "include" / "nh_prelude.h"
+#: NVRTC_ERROR_INVALID_OPTION and NVRTC_ERROR_COMPILATION. Any other failure is no fault of the source's.
+_MISTAKES = (5, 6)
+#: Every NVRTC 13 stamps its PTX with its own version, which an older driver refuses. compute_80 needs nothing later.
+_PTX_VERSION = re.compile(r"^\.version 9\.\d+$", re.MULTILINE)
 
 
 class CompileError(RuntimeError):
@@ -22,12 +27,13 @@ class CompileError(RuntimeError):
 @functools.cache
 def _wheels() -> dict[str, tuple[str, Path]]:
     """Each `nvidia-cuda-*` wheel's version and folder. `importlib.metadata` would double a cached launch's time."""
-    spec, found = importlib.util.find_spec("nvidia"), {}
-    for folder in map(Path, reversed(list(spec.submodule_search_locations or ())) if spec else ()):
-        for entry in os.listdir(folder.parent):  # noqa: PTH208 (a Path for each package takes milliseconds)
-            if entry.startswith("nvidia_cuda_") and entry.endswith(".dist-info"):
-                name, _, number = entry.removeprefix("nvidia_cuda_").removesuffix(".dist-info").partition("-")
-                found[name] = number, folder
+    found = {}
+    for folder in reversed(sys.path):
+        with contextlib.suppress(OSError):
+            for entry in os.listdir(folder):  # noqa: PTH208 (a Path for each package takes milliseconds)
+                if entry.startswith("nvidia_cuda_") and entry.endswith(".dist-info"):
+                    name, _, number = entry.removeprefix("nvidia_cuda_").removesuffix(".dist-info").partition("-")
+                    found[name] = number, Path(folder, "nvidia", "cu13").resolve()
     return found
 
 
@@ -44,7 +50,23 @@ def version() -> str:
 
 @functools.cache
 def toolkit_headers() -> Path:
-    return (_wheel("runtime")[1] / "cu13" / "include").resolve()
+    return _wheel("runtime")[1] / "include"
+
+
+@functools.cache
+def include_folders() -> tuple[Path, ...]:
+    """The wheels share one folder, unless they were installed into different environments."""
+    shared = dict.fromkeys((toolkit_headers(), _wheel("crt")[1] / "include"))
+    return (*shared, _wheel("cccl")[1] / "include" / "cccl")
+
+
+def _libraries() -> list[str]:
+    """NVRTC comes last. It opens its built-ins by name, which works only once they are loaded."""
+    home, (major, minor, *_) = _wheel("nvrtc")[1], version().split(".")
+    if os.name == "nt":
+        names = [f"nvrtc-builtins64_{major}{minor}.dll", f"nvrtc64_{major}0_0.dll"]
+        return [str(home / "bin" / "x86_64" / name) for name in names]
+    return [str(home / "lib" / name) for name in (f"libnvrtc-builtins.so.{major}.{minor}", f"libnvrtc.so.{major}")]
 
 
 @functools.cache
@@ -59,7 +81,7 @@ def fingerprint() -> str:
 
 
 def is_user_file(path: str) -> bool:
-    return not any(Path(path).is_relative_to(folder) for folder in (toolkit_headers(), PRELUDE.parent))
+    return not any(Path(path).is_relative_to(folder) for folder in (*include_folders(), PRELUDE.parent))
 
 
 def compile_to_ptx(
@@ -69,28 +91,24 @@ def compile_to_ptx(
     names: Sequence[str] = (),
     files: Mapping[str, str] | None = None,
 ) -> tuple[str, list[str]]:
-    """The PTX, and the mangled form of each C++ name in `names`. `files` are headers, by included name."""
-    headers = toolkit_headers()
-    from cuda.bindings import nvrtc
+    """The PTX, and the mangled form of each C++ name in `names`. `files` are headers, by included name.
 
-    standard = [f"-arch={ARCHITECTURE}", "-lineinfo", f"-I{headers}", f"-I{headers / 'cccl'}", f"-include={PRELUDE}"]
-    flags = [flag.encode() for flag in (*options, *standard, "--disable-warnings")]
-    texts, included = [f"{text}\n".encode() for text in (files or {}).values()], [name.encode() for name in files or {}]
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), filename.encode(), len(texts), texts, included)
-    try:
-        for name in names:
-            nvrtc.nvrtcAddNameExpression(program, name.encode())
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
-        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            log = _text(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
-            raise CompileError("\n".join(line for line in log.splitlines() if line.strip()))
-        lowered = [nvrtc.nvrtcGetLoweredName(program, name.encode())[1].decode() for name in names]
-        return _text(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX), lowered
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
+    Headers are read from disk only in the toolkit, where `options` has -I, and in a folder that `filename` names.
+    """
+    from notebook_harness.cuda.compile import process  # a cached kernel is spared the import
+
+    standard = [f"-arch={ARCHITECTURE}", "-lineinfo", f"-include={PRELUDE}"]
+    flags = [*options, *standard, *(f"-I{folder}" for folder in include_folders()), "--disable-warnings"]
+    headers = {_bytes(name): _bytes(f"{text}\n") for name, text in (files or {}).items()}
+    request = _libraries(), _bytes(source), _bytes(filename), headers, [*map(_bytes, flags)], [*map(_bytes, names)]
+    status, output, lowered = process.ask(request, Path(filename).name)
+    text = output.decode(errors="replace")
+    if status in _MISTAKES:
+        raise CompileError("\n".join(line for line in text.splitlines() if line.strip()))
+    if status:
+        raise IncompleteError(f"NVRTC failed with status {status}: {text}")
+    return _PTX_VERSION.sub(".version 9.0", text, count=1), [name.decode() for name in lowered]
 
 
-def _text(program: Any, get_size: Any, get: Any) -> str:
-    buffer = bytearray(get_size(program)[1])
-    get(program, buffer)
-    return buffer.rstrip(b"\0").decode(errors="replace")
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")

@@ -4,38 +4,19 @@ import itertools
 import json
 import re
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from notebook_harness.cuda.compile import cache, headers, nvrtc, signature
+from notebook_harness.cuda.compile import cache, nvrtc, signature
+from notebook_harness.cuda.compile.includes import TEXT_NAME, SourceFiles
+from notebook_harness.cuda.compile.options import PRE_INCLUDE
 from notebook_harness.cuda.compile.signature import Parameter
-from notebook_harness.errors import UsageError, unknown
+from notebook_harness.cuda.compile.stamps import Stamp
+from notebook_harness.errors import unknown
 
-TEXT_NAME = "<source>"
-_INCLUDE = re.compile(r'^([ \t]*#[ \t]*include[ \t]*)["<]([^">\n]+)[">]', re.MULTILINE)
-#: A file can also be included through a macro or an option.
-_NAMED_FILE = re.compile(
-    r'(?:#[ \t]*define[ \t]+\w+[ \t]+"|^-D\w+="|^--?(?:pre-)?include=)([\w./-]{1,200}\.(?:cu|cuh|h|hpp|inc|inl))\b',
-    re.MULTILINE,
-)
 _MOST_ATTEMPTS = 12
 _LOG_LINES = 30
-
-
-def read_source(path: Path) -> str:
-    text = path.read_text(encoding="utf-8-sig", errors="replace")
-    if "\0" in text:
-        raise UsageError(f"{path} holds zero bytes, as UTF-16 does. Save it as UTF-8.")
-    return text
-
-
-def stamp(path: Path) -> tuple[int, int] | None:
-    """Changes when the file is edited, made or removed."""
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return status.st_mtime_ns, status.st_size
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +27,7 @@ class Compiled:
     ptx: str = field(repr=False)
     #: The text of the source and of its local headers, by file name, as it was when compiled.
     texts: dict[str, str] = field(repr=False)
-    stamps: dict[Path, tuple[int, int] | None] = field(repr=False)
+    stamps: dict[Path, Stamp] = field(repr=False)
 
     options: tuple[str, ...] = ()
     source: "Source | None" = field(default=None, repr=False)
@@ -61,7 +42,7 @@ class Compiled:
 
     @property
     def is_stale(self) -> bool:
-        return any(stamp(path) != seen for path, seen in self.stamps.items())
+        return any(stamp.is_stale() for stamp in self.stamps.values())
 
     def text_of(self, file: str) -> str:
         """`file` is as the PTX names it. The toolkit's headers give an empty text."""
@@ -80,71 +61,57 @@ class Source:
     name: str
     path: Path | None
     text: str
+    #: The source's own folder, then those of -I.
     folders: tuple[Path, ...]
     options: tuple[str, ...]
 
-    def read(self) -> tuple[dict[str, str], dict[Path, tuple[int, int] | None]]:
+    def read(self) -> tuple[dict[str, str], dict[Path, Stamp]]:
         """The texts of the source, which comes first, and of its local headers; and their files' stamps."""
-        stamps = {self.path: stamp(self.path)} if self.path else {}
-        text = read_source(self.path) if self.path else self.text.removeprefix("\ufeff").replace("\r\n", "\n")
-        texts = {str(self.path or TEXT_NAME): text}
-        self._read_headers("\n".join([text, *self.options]), self.folders, texts, stamps)
-        return texts, stamps
-
-    def _read_headers(self, text: str, folders: tuple[Path, ...], texts: dict[str, str], stamps: dict) -> None:
-        for included in (*(name for _, name in _INCLUDE.findall(text)), *_NAMED_FILE.findall(text)):
-            header = _find_header(included, folders)
-            if header and header not in stamps:
-                stamps[header] = stamp(header)
-                texts[str(header)] = read_source(header)
-                self._read_headers(texts[str(header)], (header.parent, *self.folders), texts, stamps)
+        files = SourceFiles(self.path, self.text, self.folders, self.options)
+        if files.includes_by_macro:
+            self._outcome(files)
+        return files.texts, files.stamps
 
     def compile(self) -> Compiled:
-        texts, stamps = self.read()
-        entry = cache.key("ptx", self.name, texts, self.options, self.folders, nvrtc.fingerprint())
-        ptx, mangled, described, names = json.loads(cache.remember(entry, lambda: self._build(texts)))
-        return Compiled(self.name, mangled, signature.decode(described, names), ptx, texts, stamps, self.options, self)
+        files = SourceFiles(self.path, self.text, self.folders, self.options)
+        outcome, plain_name = self._outcome(files), self.name.partition("<")[0].split("::")[-1].strip()
+        if "log" in outcome:
+            raise self._explain(outcome["log"], outcome["notes"], plain_name, list(outcome["declared"]))
+        mangled, described = outcome["mangled"]
+        parameters = signature.decode(described, outcome["declared"].get(plain_name, []))
+        return Compiled(self.name, mangled, parameters, outcome["ptx"], files.texts, files.stamps, self.options, self)
 
-    def _build(self, texts: dict[str, str]) -> bytes:
+    def _outcome(self, files: SourceFiles) -> dict[str, Any]:
+        """Adds to `files` each header that the compiler asks for. Its asking is cached too, by all that it had read."""
+        while True:
+            entry = cache.key(
+                "ptx", self.name, files.texts, files.found, files.asked, self.options, nvrtc.fingerprint()
+            )
+            what = f"{self.name} in {Path(files.main).name}"
+            outcome = json.loads(cache.remember(entry, lambda: json.dumps(self._build(files)).encode(), what))
+            if "asked for" not in outcome:
+                return outcome
+            files.add(outcome["asked for"])
+
+    def _build(self, files: SourceFiles) -> dict[str, Any]:
         from notebook_harness.cuda.compile.device_code import DeviceCode  # a cached kernel is spared the import
 
-        code, declared = (
-            DeviceCode(texts, self.options, self.name),
-            signature.declared_kernels("\n".join(texts.values())),
-        )
-        plain_name = self.name.partition("<")[0].split("::")[-1].strip()
-        for attempt in itertools.count(1):
+        code = DeviceCode(files.texts, self.options, self.name)
+        declared = signature.declared_kernels("\n".join(files.texts.values()))
+        options = [*(option for option in self.options if not option.startswith(PRE_INCLUDE)), "-default-device"]
+        names, attempts = [self.name, signature.expression(self.name)], itertools.count(1)
+        while True:
+            source, headers = files.for_compiler(code.texts())
             try:
-                ptx, mangled = self._compile_once(code.texts())
-                break
+                ptx, mangled = nvrtc.compile_to_ptx(source, Path(files.main).name, options, names, headers)
+                return {"ptx": ptx, "mangled": mangled, "declared": declared}
             except nvrtc.CompileError as error:
-                if attempt == _MOST_ATTEMPTS or not code.drop_failures(str(error)):
-                    notes = [f"{Path(file).name}:{line}: {note}" for file, line, note in code.explain(str(error))]
-                    raise self._explain(str(error), notes, plain_name, list(declared)) from None
-        return json.dumps([ptx, *mangled, declared.get(plain_name, [])]).encode()
-
-    def _compile_once(self, texts: dict[str, str]) -> tuple[str, list[str]]:
-        """NVRTC would read local headers from disk, host code and all, so they are given to it under other names."""
-        aliases = {file: f"nh_header_{number}.h" for number, file in enumerate(texts)}
-        elsewhere: set[str] = set()
-
-        def redirect(match: re.Match[str], file: str) -> str:
-            folders = self.folders if file == TEXT_NAME else (Path(file).parent, *self.folders)
-            if alias := aliases.get(str(_find_header(match[2], folders))):
-                return f'{match[1]}"{alias}"'
-            elsewhere.add(match[2])
-            return match[0]
-
-        files = {
-            aliases[file]: f"#line 1 {json.dumps(file, ensure_ascii=False)}\n"
-            + _INCLUDE.sub(partial(redirect, file=file), text)
-            for file, text in texts.items()
-        }
-        main = next(iter(texts))
-        source = f"{files[aliases[main]]}\n\n{signature.HEADER.read_text(encoding='utf-8')}"
-        files |= headers.substitutes(elsewhere, signature.without_comments("\n".join(texts.values())))
-        options = [*self.options, "-default-device", *(f"-I{folder}" for folder in self.folders)]
-        return nvrtc.compile_to_ptx(source, main, options, [self.name, signature.expression(self.name)], files)
+                log = str(error)
+            if header := files.asked_for(log):
+                return {"asked for": header}
+            if next(attempts) == _MOST_ATTEMPTS or not code.drop_failures(log):
+                notes = [f"{Path(file).name}:{line}: {note}" for file, line, note in code.explain(log)]
+                return {"log": files.as_written(log), "notes": notes, "declared": declared}
 
     def _explain(self, log: str, notes: list[str], plain_name: str, declared: list[str]) -> Exception:
         """NVRTC reports a wrong kernel name as errors in a file of its own, after any in the source."""
@@ -162,7 +129,3 @@ class Source:
                 "Give its folder with include=[...]. If only host code needs it, put it in #ifndef __CUDACC_RTC__."
             )
         return nvrtc.CompileError("\n".join([f"{where} doesn't compile:", *errors, *notes]))
-
-
-def _find_header(name: str, folders: tuple[Path, ...]) -> Path | None:
-    return next((path.resolve() for folder in folders if (path := folder / name).is_file()), None)
