@@ -111,7 +111,7 @@ template <typename T>
 __global__ void attention_forward(T* out, const T* query, const T* key, const T* value, int positions, int depth, Wide<T> scale) {
   using V = Wide<T>;
   Walker<T> w(positions, depth);
-  OnlineSoftmax<V> softmax;
+  OnlineSoftmax<V> softmax{};
   V sums[PER_LANE] = {};
   w.hold(0, query);
   for (int start = 0; start < w.horizon(); start += WARP) {
@@ -131,7 +131,7 @@ __global__ void attention_backward_query(T* d_query, QuerySummary<Wide<T>>* summ
                                          const T* value, int positions, int depth, Wide<T> scale) {
   using V = Wide<T>;
   Walker<T> w(positions, depth);
-  OnlineSoftmax<V> softmax;
+  OnlineSoftmax<V> softmax{};
   V weighted = 0, sums[PER_LANE] = {};
   w.hold(0, query);
   w.hold(1, grad);

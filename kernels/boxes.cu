@@ -48,8 +48,8 @@ __global__ void multibox_transform_loc(T* out, int* valid_count, const T* cls_pr
                                        int anchors, Wide<T> threshold, Variances variances, bool clip) {
   using V = Wide<T>;
   Index first = Index(blockIdx.x) * anchors;
-  int label;  // `keep` leaves these for the `emit` that follows it
-  V score;
+  int label = 0;  // `keep` leaves these for the `emit` that follows it
+  V score = 0;
   auto keep = [&](int i) {
     label = -1, score = 0;
     for (int c = 1; c < classes; ++c) {

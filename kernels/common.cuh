@@ -36,7 +36,7 @@ __device__ inline Index global_thread() { return Index(blockIdx.x) * blockDim.x 
 constexpr int ITEMS = 4;
 template <typename T, typename Element> __device__ void map_elements(T* out, Index count, Element element) {
   Index first = Index(blockIdx.x) * blockDim.x * ITEMS + threadIdx.x;
-  Wide<T> values[ITEMS];
+  Wide<T> values[ITEMS] = {};
 #pragma unroll
   for (int item = 0; item < ITEMS; ++item)
     if (first + item * blockDim.x < count) values[item] = element(first + item * blockDim.x);

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import numbers
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from notebook_harness.cuda import structs
+from notebook_harness.cuda.compile.layouts import Field
 from notebook_harness.cuda.compile.signature import Parameter
+from notebook_harness.cuda.compile.source import Compiled
 from notebook_harness.errors import UsageError
 from notebook_harness.numerics.floats import dtype_of, is_float
 
@@ -68,18 +71,19 @@ class Arguments:
 
 
 @contextmanager
-def bound(kernel: str, parameters: tuple[Parameter, ...], values: tuple[object, ...]) -> Iterator[Arguments]:
+def bound(kernel: Compiled, values: tuple[object, ...]) -> Iterator[Arguments]:
     """Checks and converts the arguments. Tensors on a GPU are copied to the host, and back afterwards."""
+    parameters = kernel.parameters
 
     def declaration() -> str:
-        return f"{kernel}({', '.join(map(str, parameters))})"
+        return f"{kernel.name}({', '.join(map(str, parameters))})"
 
     if len(values) != len(parameters):
         raise UsageError(f"{declaration()} takes {len(parameters)} arguments, but got {len(values)}")
-    packer = _Packer()
+    packer = _Packer(kernel)
     for position, (parameter, value) in enumerate(zip(parameters, values, strict=True)):
         try:
-            packer.add(parameter, value)
+            packer.add(position, value)
         except UsageError as error:
             raise UsageError(f"argument {position} ({parameter.name}) of {declaration()} {error}") from None
     yield packer.arguments()
@@ -88,34 +92,77 @@ def bound(kernel: str, parameters: tuple[Parameter, ...], values: tuple[object, 
 
 
 class _Packer:
-    def __init__(self) -> None:
+    def __init__(self, kernel: Compiled) -> None:
+        self.kernel = kernel
         self.block = bytearray()
         #: For each pointer: its place in the block, its allocation, and the address of its first element.
         self.views: list[tuple[int, Buffer, int]] = []
         self.copies: dict[int, tuple[Any, Any]] = {}
 
-    def add(self, parameter: Parameter, value: object) -> None:
+    def add(self, position: int, value: object) -> None:
+        parameter = self.kernel.parameters[position]
         self._align(parameter.align)
+        if parameter.untyped:
+            parameter = _typed_by_value(parameter, value)
         if parameter.pointer:
             self._add_pointer(parameter, value)
         elif parameter.axes:
             self._add_accessor(parameter, value)
+        elif not isinstance(value, tuple | Mapping):
+            self.block += _by_value(parameter, value)
+        elif self.kernel.source:
+            self._add_struct(position, value)
         elif isinstance(value, tuple):
             self._add_fields(parameter, value)
         else:
-            self.block += _by_value(parameter, value)
+            raise UsageError("can't be a dictionary, since PTX doesn't name a struct's fields. Give a tuple.")
 
     def _align(self, alignment: int) -> None:
         self.block += bytes(-len(self.block) % alignment)
 
     def _add_pointer(self, parameter: Parameter, value: object) -> None:
+        self._point(len(self.block), parameter, value)
+        self.block += bytes(_POINTER_BYTES)
+
+    def _point(self, place: int, parameter: Parameter, value: object) -> None:
         if value is not None:
             buffer, start = self._locate_tensor(parameter, value) if _is_tensor(value) else _locate(parameter, value)
             if not _fits(parameter.dtype, buffer.dtype):
                 advice = f"Convert it with {'.to' if _is_tensor(value) else '.astype'}()."
                 raise UsageError(f"must be a {parameter.dtype} array, but got {buffer.dtype}. {advice}")
-            self.views.append((len(self.block), buffer, start))
-        self.block += bytes(_POINTER_BYTES)
+            self.views.append((place, buffer, start))
+
+    def _add_struct(self, position: int, value: object) -> None:
+        """At the compiler's own offsets. A field may be left out only if the kernel isn't seen to read it."""
+        parameter, start = self.kernel.parameters[position], len(self.block)
+        self.block += bytes(parameter.size)
+        leaves = structs.leaves(parameter.name, self.kernel.layouts[position], value)
+        given = [(field, item) for field, item in leaves if item is not structs.OMITTED]
+        for field, item in given:
+            try:
+                self._set_field(start + field.offset, field, item)
+            except UsageError as error:
+                raise UsageError(f"has a field {field.name} that {error}") from None
+        if len(given) < len(leaves):
+            needed = structs.bytes_read(self.kernel.ptx, self.kernel.entry, position)
+            needed -= {field.offset + byte for field, _ in given for byte in range(field.layout.size)}
+            if missing := [field.name for field, item in leaves if item is structs.OMITTED and field.offset in needed]:
+                raise UsageError(f"lacks {', '.join(missing)}, which the kernel reads")
+
+    def _set_field(self, place: int, field: Field, value: Any) -> None:
+        layout = field.layout
+        parameter = Parameter(field.name, layout.pointer, layout.dtype, layout.size, 1, layout.const)
+        if layout.pointer:
+            self._point(place, parameter, value)
+            return
+        content, span = _by_value(parameter, value), slice(place, place + layout.size)
+        if field.bits:
+            lowest, width = field.bits
+            if not 0 <= int(value) + (1 << width - 1 if layout.dtype.startswith("int") else 0) < 1 << width:
+                raise UsageError(f"has {width} bits, too few for {value}")
+            bits = int.from_bytes(self.block[span], "little") | int(value) % (1 << width) << lowest
+            content = bits.to_bytes(layout.size, "little")
+        self.block[span] = content
 
     def _add_accessor(self, parameter: Parameter, array: Any) -> None:
         if getattr(array, "ndim", None) != parameter.axes:
@@ -126,7 +173,7 @@ class _Packer:
         self.block += np.array([*array.shape, *strides], f"i{width}").tobytes()
 
     def _add_fields(self, parameter: Parameter, fields: tuple[object, ...]) -> None:
-        """Lays out a struct as C does."""
+        """For ready-made PTX: lays out a struct with no bases or inner structs, as C does."""
         start = len(self.block)
         for number, field in enumerate(fields):
             if isinstance(field, np.generic):
@@ -213,6 +260,19 @@ def _integer_range(dtype: np.dtype) -> tuple[int, int]:
     return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
+def _typed_by_value(parameter: Parameter, value: Any) -> Parameter:
+    """PTX doesn't tell a pointer from a size, or always a float from an integer."""
+    bits = 8 * parameter.size
+    if parameter.size == _POINTER_BYTES and (value is None or getattr(value, "ndim", None) not in (None, 0)):
+        return replace(parameter, pointer=True)
+    if isinstance(value, np.generic) and is_float(value.dtype) and value.itemsize == parameter.size:
+        return replace(parameter, dtype=value.dtype.name)
+    if isinstance(value, float) and parameter.untyped == "b" and bits >= 32:
+        return replace(parameter, dtype=f"float{bits}")
+    is_negative = isinstance(value, numbers.Integral) and int(value) < 0
+    return replace(parameter, dtype=f"int{bits}" if is_negative else f"uint{bits}")
+
+
 def _by_value(parameter: Parameter, value: Any) -> bytes:
     dtype = dtype_of(parameter.dtype or np.uint8)
     if not parameter.dtype or dtype.itemsize != parameter.size:
@@ -220,7 +280,7 @@ def _by_value(parameter: Parameter, value: Any) -> bytes:
         if isinstance(value, np.ndarray | np.generic):
             content = value.tobytes()
         if len(content) != parameter.size:
-            kinds = "a tuple of its fields, a NumPy record, a ctypes structure or bytes"
+            kinds = "a dictionary or a tuple of its fields, a NumPy record, a ctypes structure or bytes"
             raise UsageError(f"must be {parameter.size} bytes: {kinds}")
         return content
     if getattr(value, "ndim", None) == 0:

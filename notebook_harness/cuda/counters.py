@@ -1,6 +1,7 @@
 """What a launch did, counted by the emulator. The figures are the same on any machine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,16 @@ class Counters(Counts):
     """A launch's totals, and each source line's share."""
 
     lines: tuple[LineCounts, ...] = ()
+
+    def scaled(self, factor: float) -> Self:
+        """An estimate for a whole grid, from a sample of its blocks."""
+
+        def times(counts: Any) -> Any:
+            return replace(
+                counts, **{field.name: round(factor * getattr(counts, field.name)) for field in fields(Counts)}
+            )
+
+        return replace(times(self), lines=tuple(map(times, self.lines)))
 
     def __str__(self) -> str:
         rows = [*((line.place, line, line.text) for line in self.lines), ("total", self, "")]

@@ -16,6 +16,8 @@ class Fault:
     sources: tuple[tuple[str, str, int], ...] = field(default=(), repr=False, compare=False)
     #: Right kernels do this too, so it raises nothing.
     is_warning: bool = False
+    #: It took a value that CUDA leaves undefined, and an array came to depend on that value.
+    reaches_output: bool = False
 
     def __str__(self) -> str:
         return "\n  ".join((self.headline, *self.details))

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 import operator
 import os
 import sys
@@ -14,19 +15,24 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from notebook_harness.cuda import arguments, gpu, session, variables
+from notebook_harness.cuda import arguments, gpu, sampling, session, variables
 from notebook_harness.cuda.compile.options import parse as parse_options
 from notebook_harness.cuda.compile.source import Compiled, Source
 from notebook_harness.cuda.counters import Counters
 from notebook_harness.cuda.faults import KernelError, KernelWarning
-from notebook_harness.cuda.launch import Launch, dim3
+from notebook_harness.cuda.launch import Launch, capacity_of, dim3
 from notebook_harness.errors import IncompleteError, UsageError
+from notebook_harness.numerics.floats import dtype_of
 
 StrPath = str | os.PathLike[str]
+#: In the emulator's steps, of which it takes some 10⁷ a second. A rehearsal starts no more blocks after the first, and
+#: gives up a block after the second, which is longer than it takes to call a small launch's loop endless.
+_REHEARSAL_BUDGET, _REHEARSAL_LIMIT = 2**21, 2**28
+_KILL_THE_CONTEXT = ("out of bounds", "misaligned", "misaligned matrix", "address in the wrong kind of memory")
 
 
 class Kernel:
-    """A kernel in a `.cu` file. It is compiled at its first launch, and again after any edit.
+    """A kernel in a `.cu` file, or in ready-made PTX. It is compiled at its first launch, and again after any edit.
 
     `name` may be a template instance, such as `"scale<float>"`. A relative `path` is looked for
     beside the calling file, then in the working folder.
@@ -74,14 +80,37 @@ class Kernel:
         """
         return variables.of(self.compile()).view(name, dtype)
 
+    def constant(self, expression: str) -> Any:
+        """The value of a C++ expression at the end of the source, such as `"TILE"` or `"sizeof(Stages<float>)"`."""
+        if self.compile().source is None:
+            raise UsageError("ready-made PTX has no constants to read: give the .cu file")
+        probe = Kernel.__new__(Kernel)
+        probe.source = self.source.evaluating(expression)
+        if not (dtype := probe.compile().parameters[0].dtype):
+            raise UsageError(f"{expression} is not a number. Ask for one of its fields.")
+        value = np.zeros(1, dtype_of(dtype))
+        with session.launching(device="emulator", log=[], counters=False):
+            probe(value, block=1)
+        return value.item()
+
     def __call__(self, *args: object, block: Any, grid: Any = 1, shared: int = 0) -> None:
         """Launches the kernel and waits for it. Arrays and tensors are updated in place."""
-        self._launch(args, block, grid, shared)
+        with session.launching():
+            self._launch(args, block, grid, shared)
 
     def count(self, *args: object, block: Any, grid: Any = 1, shared: int = 0) -> Counters:
         """Launches the kernel on the emulator, and gives its memory traffic and arithmetic by source line."""
-        with session.using(device="emulator", counters=True):
+        with session.launching(device="emulator", counters=True):
             return self._launch(args, block, grid, shared).counters or Counters()
+
+    def sample(self, *args: object, block: Any, grid: Any = 1, shared: int = 0) -> tuple[int, ...]:
+        """Runs part of a huge launch on the emulator: its first and last blocks, and where offsets pass 2³¹ and 2³².
+
+        Gives the blocks that ran, numbered with x fastest. A launch that is not huge runs whole.
+        """
+        with session.launching(device="emulator", sampled=True):
+            record = self._launch(args, block, grid, shared)
+        return record.sampled_blocks or tuple(range(math.prod(record.grid)))
 
     def _launch(self, args: tuple[object, ...], block: Any, grid: Any, shared: int) -> session.LaunchRecord:
         now = session.current()
@@ -92,8 +121,9 @@ class Kernel:
             now.log.append(record)
         try:
             compiled = self.compile()
-            with arguments.bound(compiled.name, compiled.parameters, args) as bound:
-                launch = Launch(compiled, record.grid, record.block, operator.index(shared), bound)
+            with arguments.bound(compiled, args) as bound:
+                capacity = gpu.capacity() if record.device == "cuda" else capacity_of(compiled.capability)
+                launch = Launch(compiled, record.grid, record.block, operator.index(shared), bound, capacity)
                 launch.check_limits()
                 (_on_gpu if record.device == "cuda" else _on_emulator)(launch, record)
             record.ran = True
@@ -122,10 +152,10 @@ def _compiled(source: Source) -> list[Compiled]:
     return []
 
 
-def _on_emulator(launch: Launch, record: session.LaunchRecord) -> None:
+def _on_emulator(launch: Launch, record: session.LaunchRecord, sample: sampling.Sample | None = None) -> None:
     from notebook_harness.cuda.emulator import device  # loads LLVM
 
-    device.run(launch, session.current(), record)
+    device.run(launch, session.current(), record, sample)
 
 
 def _on_gpu(launch: Launch, record: session.LaunchRecord) -> None:
@@ -138,9 +168,12 @@ def _on_gpu(launch: Launch, record: session.LaunchRecord) -> None:
 def _rehearse(launch: Launch, record: session.LaunchRecord) -> None:
     """An illegal access kills the GPU's context for the whole process, so the emulator goes first, on copies."""
     copies = [buffer.bytes().copy() for buffer in launch.arguments.buffers]
+    sample = sampling.within(launch, _REHEARSAL_BUDGET, _REHEARSAL_LIMIT)
     try:
         with variables.of(launch.kernel).restored():
-            _on_emulator(replace(launch, arguments=launch.arguments.moved_to(copies)), record)
+            _on_emulator(replace(launch, arguments=launch.arguments.moved_to(copies)), record, sample)
+        if any(fault.kind in _KILL_THE_CONTEXT for fault in record.faults):  # even if the session tolerates it
+            raise KernelError(record.faults)
     except IncompleteError as error:
         record.unchecked = str(error)
 

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
-from notebook_harness.cuda import session
+from notebook_harness.cuda import mapping, session
 from notebook_harness.numerics.floats import dtype_of
 
 # Repeated, each pair of bytes is a quiet NaN at every float width, so using the value shows too.
 _PATTERNS = (b"\xfa\x7f", b"\xfd\xff")
+#: From this size on, an array's pages exist only once they are written.
+_LAZY_BYTES = 2**28
 
 
 def _pattern(dtype: np.dtype, which: int) -> np.ndarray:
@@ -28,7 +30,11 @@ def telling_width(dtype: str, itemsize: int) -> int:
 
 def empty(shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> np.ndarray:
     """An array whose elements count as unwritten, until a kernel or the host writes them."""
-    array = np.empty(shape, dtype_of(dtype))
+    dtype = dtype_of(dtype)
+    size = np.broadcast_to(np.empty((), dtype), shape).nbytes
+    if size >= _LAZY_BYTES and mapping.IS_LAZY and dtype.itemsize.bit_count() == 1:
+        return mapping.repeated(_pattern(dtype, session.current().poison).tobytes(), size).view(dtype).reshape(shape)
+    array = np.empty(shape, dtype)
     _bytes(array)[...] = _pattern(array.dtype, session.current().poison)
     return array
 

@@ -15,7 +15,7 @@ from notebook_harness.cuda.emulator import device
 from notebook_harness.cuda.emulator.parser import parse
 from notebook_harness.cuda.emulator.ptx import pack
 from notebook_harness.cuda.faults import KernelError
-from notebook_harness.cuda.launch import Launch
+from notebook_harness.cuda.launch import CAPACITIES, Launch
 from notebook_harness.cuda.session import LaunchRecord, Session
 
 
@@ -32,6 +32,8 @@ class Driver:
         MULTIPROCESSOR_COUNT=132,
         CLOCK_RATE=1_980_000,
         L2_CACHE_SIZE=4096,
+        MAX_SHARED_MEMORY_PER_BLOCK_OPTIN=101376,
+        MAX_THREADS_PER_MULTIPROCESSOR=1536,
     )
 
     def __init__(self):
@@ -39,6 +41,9 @@ class Driver:
         self.memory, self.events = {}, []
         self.pushed = self.launches = self.allocated = 0
         self.dead = False
+        self.capability, self.version = (9, 0), 13000
+        #: What "the hardware" does, for a kernel that the emulator can't run or that would take it too long.
+        self.instead = None
         #: Lets a test make "the hardware" misbehave after a launch.
         self.tamper = lambda: None
         self.Context = SimpleNamespace(pop=lambda: self._push(-1))
@@ -60,12 +65,12 @@ class Driver:
         return SimpleNamespace(
             get_attribute=int,
             name=lambda: "stand-in",
-            compute_capability=lambda: (9, 0),
+            compute_capability=lambda: self.capability,
             retain_primary_context=lambda: context,
         )
 
     def get_driver_version(self):
-        return 13000
+        return self.version
 
     def memset_d8(self, address, value, size):
         self.usable()
@@ -137,11 +142,14 @@ class _Function:
             p for variable, start in offsets.items() if variable.size == 8 for p in self._pointer(packed, start)
         ]
         compiled = Compiled(self.entry, self.entry, (), self.text, {"on the GPU": self.text}, {})
-        launch = Launch(compiled, grid, block, shared, Arguments(packed, buffers, pointers))
+        launch = Launch(compiled, grid, block, shared, Arguments(packed, buffers, pointers), CAPACITIES[90])
         driver.events.append("launch")
         driver.launches += 1
         try:
-            device.run(launch, Session(), LaunchRecord(self.entry, "emulator", "", grid, block))
+            if driver.instead:
+                driver.instead(*(array[1024:-1024] for array in driver.memory.values()))
+            else:
+                device.run(launch, Session(), LaunchRecord(self.entry, "emulator", "", grid, block))
         except KernelError:
             driver.dead = True  # it shows at the next synchronise
         driver.tamper()

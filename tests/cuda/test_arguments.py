@@ -60,9 +60,137 @@ def test_a_struct_may_hold_pointers():
     kernel, y = nh.Kernel.from_source(source, "k"), np.zeros(4, np.float32)
     kernel((np.int32(2), y, np.int8(2)), block=4)
     assert y.tolist() == [7, 0, 7, 0]
-    with pytest.raises(nh.KernelError, match="out-of-bounds write of field 1 of s"):
+    with pytest.raises(nh.KernelError, match=r"out-of-bounds write of s\.data"):
         kernel((np.int32(3), y, np.int8(2)), block=4)
-    with pytest.raises(nh.UsageError, match="takes 24 bytes, but these fields take 16"):
-        kernel((np.int32(3), y), block=4)
-    with pytest.raises(nh.UsageError, match="needs a type for field 0"):
-        kernel((3, y, np.int8(2)), block=4)
+
+
+STRUCTS = """#include <cuda_fp16.h>
+struct Base { double* out; int n; };
+struct Span { const __half* data; short length; };
+enum class Mode : char { off, on };
+template <class T> struct All : Base {
+  int a, b;
+  Span spans[2];
+  T scale;
+  union { int whole; float part; };
+  unsigned low : 3; int high : 5;
+  Mode mode; bool flag; __half bias; float2 pair; int table[2][2]; void* spare;
+};
+template <class T> __global__ void k(char first, All<T> p) {
+  double all[] = {1. * first, 1. * p.n, 1. * p.b, p.spans[1].data[p.spans[1].length - 1], p.scale, p.part, 1. * p.low,
+                  1. * p.high, 1. * int(p.mode), 1. * p.flag, p.bias, p.pair.y, 1. * p.table[1][0]};
+  for (int i = 0; i < 13; ++i) p.out[i] = all[i];
+}"""
+HALVES = np.array([5, 6], np.float16)
+FIELDS = {
+    **{"n": 2, "a": 0, "b": 3, "spans": [(None, 0), {"data": HALVES, "length": 2}], "scale": 0.1, "part": 1.5},
+    **{
+        "low": 7,
+        "high": -9,
+        "mode": 1,
+        "flag": True,
+        "bias": 0.25,
+        "pair": (0, 8),
+        "table": np.array([[0, 0], [9, 0]]),
+    },
+}
+SEEN = [1, 2, 3, 6, 0.1, 1.5, 7, -9, 1, 1, 0.25, 8, 9]
+
+
+def launch_with(fields):
+    nh.Kernel.from_source(STRUCTS, "k<double>")(1, fields, block=1)
+
+
+def test_a_struct_by_its_fields_names():
+    launch_with({"out": (y := np.zeros(13)), **FIELDS})
+    assert y.tolist() == SEEN
+
+
+def test_a_tuple_has_the_compilers_offsets_whether_it_nests_or_not():
+    whole, rest = np.float32(1.5).view(np.int32), (7, -9, 1, True, 0.25)
+    nested = (2, 0, 3, ((None, 0), (HALVES, 2)), 0.1, whole, *rest, (0, 8), ((0, 0), (9, 0)), None)
+    for fields in (nested, (2, 0, 3, None, 0, HALVES, np.int16(2), 0.1, whole, *rest, 0, 8, 0, 0, 9, 0, None)):
+        launch_with(((y := np.zeros(13)), *fields))
+        assert y.tolist() == SEEN
+    with pytest.raises(nh.UsageError, match=r"has no value for p\.spare"):
+        launch_with((y, *nested[:-1]))
+    with pytest.raises(nh.UsageError, match=r"has 16 values for p, which takes 15 \(out, n, a, b, spans,"):
+        launch_with((y, *nested, 1))
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"scal": 1}, nh.UsageError, "unknown field of p: 'scal'. Did you mean 'scale'"),
+        ({"n": 1.5}, nh.UsageError, "p.n that must be an integer"),
+        ({"low": 8}, nh.UsageError, "p.low that has 3 bits"),
+        ({"out": np.zeros(13, "f4")}, nh.UsageError, "p.out that must be a float64 array"),
+        ({"spans": [{}, {"data": HALVES}]}, nh.UsageError, r"lacks p.spans\[1\].length, which the kernel reads"),
+        ({"spans": [{}, (HALVES, 3)]}, nh.KernelError, r"out-of-bounds read of p.spans\[1\].data"),
+    ],
+)
+def test_a_mistake_in_a_struct_names_the_field(change, error, message):
+    with pytest.raises(error, match=message):
+        launch_with({"out": np.zeros(13), **FIELDS, **change})
+
+
+def test_a_constant_is_read_from_the_source(tmp_path):
+    (tmp_path / "k.cu").write_text(f"{STRUCTS}\nconstexpr int TILE = 2 * WIDTH;\nconstexpr float THIRD = 1.f / 3;")
+    kernel = nh.Kernel(tmp_path / "k.cu", "k<float>", defines={"WIDTH": 8})
+    assert [kernel.constant(e) for e in ("TILE", "THIRD", "sizeof(Span)", "1ull << 63")] == [
+        16,
+        np.float32(1 / 3),
+        16,
+        2**63,
+    ]
+    with pytest.raises(nh.CompileError, match='"TILES" is undefined'):
+        kernel.constant("TILES")
+
+
+PTX = """// No line information.
+.version 8.0
+.target sm_86
+.address_size 64
+.visible .entry fill(.param .u64 .ptr .global .align 1 y, .param .b32 value, .param .u64 n)
+.reqntid 4
+{
+  .reg .b64 %y, %n; .reg .b32 %value;
+  ld.param.u64 %y, [y]; ld.param.b32 %value, [value]; ld.param.u64 %n, [n];
+  mad.wide.u32 %y, %tid.x, 4, %y; add.u64 %y, %y, %n;
+  st.global.b32 [%y], %value;
+  ret;
+}"""
+
+
+def test_ready_made_ptx_takes_its_types_from_the_arguments(tmp_path):
+    (tmp_path / "k.ptx").write_text(PTX)
+    kernel, y = nh.Kernel(tmp_path / "k.ptx", "fill"), np.zeros(5, np.float32)
+    kernel(y[1:], 2.5, -4, block=4)
+    assert y.tolist() == [2.5] * 4 + [0]
+    with pytest.raises(nh.KernelError, match=r"write of argument0 in fill\n  k.ptx:11  thread 3 .* st.global.b32"):
+        kernel(y, 1, 8, block=4)
+    with pytest.raises(nh.KernelError, match=r"compiled for a block of \(4, 1, 1\)"):
+        kernel(y, 1, 0, block=2)
+    with pytest.raises(nh.KernelError, match=r"the limit is 101376 \(compute capability 8.6\)"):
+        kernel(y, 1, 0, block=4, shared=100 * 1024)
+    with pytest.raises(nh.UsageError, match=r"argument 2 .* must be an integer"):
+        kernel(y, 1, 0.5, block=4)
+    with pytest.raises(nh.UsageError, match="Did you mean 'fill'"):
+        nh.Kernel(tmp_path / "k.ptx", "fil").compile()
+
+
+def test_a_compilers_ptx_is_found_by_its_cpp_name_and_quotes_its_source(tmp_path):
+    (tmp_path / "k.cu").write_text(
+        """struct Span { float* data; int n; };
+        namespace ops { __global__ void put(Span s, float v) { s.data[s.n] = v; } }
+        __global__ void twice(int*) {} __global__ void twice(float*) {}"""
+    )
+    ptx, y = nh.Kernel(tmp_path / "k.cu", "ops::put").compile().ptx, np.zeros(2, np.float32)
+    nh.Kernel.from_source(ptx, "put")((y, np.int32(1)), 3, block=1)
+    assert y.tolist() == [0, 3]
+    with pytest.raises(nh.KernelError, match=r"k.cu:2 .* s.data\[s.n\] = v"):
+        nh.Kernel.from_source(ptx, "ops::put")((y, np.int32(2)), 3, block=1)
+    with pytest.raises(nh.UsageError, match="PTX doesn't name a struct's fields"):
+        nh.Kernel.from_source(ptx, "put")({"data": y}, 3, block=1)
+    with pytest.raises(nh.UsageError, match=r"several kernels .* _Z5twicePi, _Z5twicePf"):
+        nh.Kernel.from_source(ptx, "twice").compile()

@@ -3,6 +3,7 @@
 These tests import no notebook package, so that they run on a bare GPU host.
 """
 
+import os
 import sys
 from types import SimpleNamespace
 
@@ -11,7 +12,7 @@ import pytest
 
 import notebook_harness as nh
 from notebook_harness.cuda import gpu, session
-from tests.cuda.driver_stand_in import Driver
+from tests.cuda.driver_stand_in import Driver, Error
 
 SOURCE = """#include <cuda_fp16.h>
 struct Line { float slope; double offset; };
@@ -28,6 +29,7 @@ LINE = np.array((2, 1), np.dtype([("slope", "f4"), ("offset", "f8")], align=True
 def forget_the_driver():
     gpu.why_unavailable.cache_clear()
     gpu._primary_context.cache_clear()
+    gpu._first_process.cache_clear()
     gpu._modules.clear()
 
 
@@ -102,6 +104,79 @@ def test_a_late_driver_error_is_a_kernel_error(stand_in):
     stand_in.tamper = lambda: setattr(stand_in, "dead", True)
     with pytest.raises(nh.KernelError, match="illegal memory access"):
         apply(np.zeros(4, np.float32), np.ones(4, np.float32), 4)
+
+
+def test_the_kernel_after_one_that_killed_the_context_is_not_blamed(stand_in):
+    stand_in.dead = True
+    with pytest.raises(nh.IncompleteError, match="an earlier kernel's fault"):
+        apply(np.zeros(4, np.float32), np.ones(4, np.float32), 4)
+
+
+def refusing(message):
+    def refuse(*_):
+        raise Error(message)
+
+    return refuse
+
+
+@pytest.mark.parametrize(
+    ("attribute", "value", "cause"),
+    [
+        ("version", 12040, "driver is too old: it is for CUDA 12.4"),
+        ("module_from_buffer", refusing("the provided PTX was compiled with an unsupported toolchain."), "too old"),
+        ("mem_alloc", refusing("cuMemAlloc failed: out of memory"), "memory is full"),
+        ("instead", refusing("cuLaunchKernel failed: out of memory"), "memory is full"),
+        ("_push", refusing("CUDA-capable device(s) is/are busy or unavailable"), "the GPU is busy"),
+        ("Event", refusing("unknown error"), "could not be used (unknown error)"),
+    ],
+)
+def test_the_machines_trouble_is_incomplete_and_never_failed(stand_in, attribute, value, cause):
+    setattr(stand_in, attribute, value)
+    report = nh.validate(
+        nh.Spec(nh.layers.GELU(), [(2, 3)], checks=["reference", "gpu"], case="float32,normal"), device="cuda"
+    )
+    assert [report[check].status for check in ("reference", "gpu")] == ["incomplete"] * 2
+    assert cause in report["gpu"].message
+
+
+def test_a_forked_child_is_told_so(stand_in, monkeypatch):
+    apply(np.zeros(4, np.float32), np.ones(4, np.float32), 4)
+    monkeypatch.setattr(os, "getpid", lambda: -1)
+    with pytest.raises(nh.IncompleteError, match="forked"):
+        apply(np.zeros(4, np.float32), np.ones(4, np.float32), 4)
+
+
+@pytest.mark.parametrize(("capability", "limit"), [((8, 6), 99 * 1024), ((9, 0), 227 * 1024), ((12, 0), 101376)])
+def test_the_limits_are_the_devices_own(stand_in, capability, limit):
+    stand_in.capability = capability
+    apply(np.zeros(4, np.float32), np.ones(4, np.float32), 4, shared=limit)
+    with pytest.raises(nh.KernelError, match=rf"the limit is {limit} \(stand-in\)"):
+        apply(np.zeros(4, np.float32), np.ones(4, np.float32), 4, shared=limit + 1)
+
+
+LONG = """__global__ void k(float* y, int last) {
+  float sum = 0;
+  #pragma unroll 1
+  for (int i = 0; i < 1000; ++i) sum += y[blockIdx.x] * i;
+  if (!threadIdx.x) y[gridDim.x + blockIdx.x + (blockIdx.x == gridDim.x - 1) * last] = sum;
+}"""
+
+
+def test_a_large_launch_is_rehearsed_on_a_sample_that_has_its_last_block(stand_in):
+    stand_in.instead = lambda y: y.fill(1)
+    kernel, y = nh.Kernel.from_source(LONG, "k"), np.zeros(2**21, np.float32)
+    with session.using(log=[], counters=True) as now:
+        kernel(y, 0, grid=2**20, block=64)
+        with pytest.raises(nh.KernelError, match="of block 1048575 writes"):
+            kernel(y, 1, grid=2**20, block=64)
+    assert stand_in.launches == 1 and y.all() and 2 < len(now.log[0].sampled_blocks) < 100
+    assert now.log[0].counters.flops == pytest.approx(2**26 * 2000, rel=0.02)
+
+
+def test_an_overrun_is_kept_from_the_gpu_even_where_faults_are_tolerated(stand_in):
+    with session.using(tolerant=True), pytest.raises(nh.KernelError, match="out-of-bounds"):
+        apply(np.zeros(4, np.float32), np.ones(4, np.float32), 32)
+    assert not stand_in.launches
 
 
 def test_devices_that_disagree_fail_the_check(stand_in):

@@ -153,7 +153,16 @@ def test_a_tuning_is_measured_again_when_one_configurations_header_is_edited():
         (["-D", "A=1", "--define-macro", "B", "-DC=2,E=3", "-U", "F"], "", ["-DA=1", "-DB", "-DC=2", "-DE=3", "-UF"]),
         (["-DF=f(a,b)", "-DSIZES=1,2", "-DT=pair<a,b>"], "", ["-DF=f(a,b)", "-DSIZES=1,2", "-DT=pair<a,b>"]),
         ('-std c++20 --fmad false -DS="a b"', "", ["--std=c++20", "--fmad=false", '-DS="a b"']),
-        ("-arch sm_90 -gencode arch=compute_90,code=sm_90 -Xptxas -v -O 3 -O2 -c -o k.o -lcublas -x cu -m64", "", []),
+        (
+            "-arch sm_90 -gencode arch=compute_90,code=sm_90 -Xptxas -v -O 3 -O2 -c -o k.o -lcublas -x cu -m64",
+            "",
+            [f"{options.TARGET}90"],
+        ),
+        (
+            "-gencode=arch=compute_90a,code=sm_90a -gencode arch=compute_86,code=sm_86 -arch=sm_75",
+            "",
+            [f"{options.TARGET}86"],
+        ),
         (
             '-Xcompiler "-Wall -DH" --use_fast_math -lineinfo -default-device',
             "",

@@ -1,4 +1,4 @@
-"""Each fault in planted.cu is named at its lines, in every thread order, and its clean twin gives nothing."""
+"""Each fault in planted/ is named at its lines, in every thread order, and its clean twin gives nothing."""
 
 import re
 from pathlib import Path
@@ -8,37 +8,37 @@ import pytest
 
 import notebook_harness as nh
 from notebook_harness.cuda import session
-from notebook_harness.cuda.emulator import device
+from notebook_harness.cuda.emulator import loading
 
-PATH = Path(__file__).with_name("planted.cu")
+FOLDER = Path(__file__).with_name("planted")
 
 
-def read_marks():
-    """By kernel: the headline, and the places. A mark outside any kernel is for the next one."""
+def read_marks(path):
+    """By kernel: its file, the headline, and the places. A mark outside any kernel is for the next one."""
     faults, name, marks = {}, None, []
-    for number, line in enumerate(PATH.read_text().splitlines(), 1):
+    for number, line in enumerate(path.read_text().splitlines(), 1):
         if kernel := re.match(r"KERNEL\((\w+)\)", line):
             name = kernel[1]
         if "//!" in line:
-            marks.append((line.partition("//!")[2].strip(), f"planted.cu:{number}"))
+            marks.append((line.partition("//!")[2].strip(), f"{path.name}:{number}"))
         if line == "}" and name:
-            faults[name] = marks[0][0], {place for _, place in marks}
+            faults[name] = path, marks[0][0], {place for _, place in marks}
             name, marks = None, []
     return faults
 
 
-FAULTS = read_marks()
+FAULTS = {name: fault for path in sorted(FOLDER.glob("*.cu")) for name, fault in read_marks(path).items()}
 
 
 @pytest.fixture(autouse=True)
 def _short_patience(monkeypatch):
-    monkeypatch.setattr(device, "_STEPS", 2**21)
+    monkeypatch.setattr(loading, "_STEPS", 2**21)
 
 
 def launch(name, faulty, order):
     x, log = np.arange(1, 257, dtype=np.float32), []
     x.flags.writeable = False
-    kernel = nh.Kernel(PATH, name, defines={"FAULTY": faulty})
+    kernel = nh.Kernel(FAULTS[name][0], name, defines={"FAULTY": faulty})
     with session.using(order=order, seed=1, log=log):
         kernel(nh.empty(256), x, np.zeros(16, np.int32), 256, grid=4, block=64, shared=256)
     return log[0]
@@ -46,7 +46,7 @@ def launch(name, faulty, order):
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_the_fault_is_named_at_its_lines(name):
-    headline, places = FAULTS[name]
+    _, headline, places = FAULTS[name]
     for order in session.ORDERS:
         with pytest.raises(nh.KernelError) as caught:
             launch(name, True, order)
@@ -73,8 +73,8 @@ def test_a_race_gives_both_sides_and_counts_its_repeats():
     (fault,) = caught.value.faults
     assert re.fullmatch(
         r"race on global memory in blocks_share_an_output\n"
-        r"  planted.cu:\d+  thread 63 of block 2 writes    y\[FAULTY .*\n"
-        r"  planted.cu:\d+  thread 63 of block 3 writes    y\[FAULTY .*\n"
+        r"  basics.cu:\d+  thread 63 of block 2 writes    y\[FAULTY .*\n"
+        r"  basics.cu:\d+  thread 63 of block 3 writes    y\[FAULTY .*\n"
         r"  both touch element 63 of y, and only a fence followed by an atomic can order two blocks\n"
         r"  seen 192 times",
         str(fault),

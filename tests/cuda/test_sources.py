@@ -111,7 +111,7 @@ def test_nvccs_options_and_fast_math_which_flushes_subnormals():
 @pytest.mark.parametrize(
     ("before", "message"),
     [
-        ("int f() { return 1; }", r'"f" is undefined(.|\n)*:1: f was left out as host code, because it has no __dev'),
+        ("int f() { return 1; }", r'compile:\n.*:1: f was left out as host code, .* no __device__\n.*"f" is undef'),
         ("__device__ int f() { return typo; }", r':1: error: identifier "typo" is undefined'),
         ("__device__ int f() { return 1; }\n__device__ int f(int = typo);", '"typo" is undefined'),
         ("struct f { flaot x; };", r'line 1 doesn\'t compile: identifier "flaot"'),

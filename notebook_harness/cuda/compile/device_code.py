@@ -4,6 +4,7 @@ Host functions go at once. Any other declaration goes only if it fails to compil
 doesn't need it, so nothing that could change the kernel's meaning is dropped on a guess.
 """
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -16,12 +17,14 @@ _MARKER_MACRO = re.compile(r"[A-Z0-9_]*DEVICE[A-Z0-9_]*")
 _DEFINITION = re.compile(r"(?:#\s*define\s|-D)\s*(\w+)(.*)", re.DOTALL)
 _ERROR = re.compile(r"^(\S.*?)\((\d+)\): error[^:\n]*: (.*)", re.MULTILINE)
 _QUOTED_NAME = re.compile(r'"(\w+)"')
+#: A source is prepared again for each header that a macro names, and CUTLASS has hundreds of files.
+_outline = functools.lru_cache(maxsize=1024)(Outline)
 
 
 class DeviceCode:
     def __init__(self, texts: dict[str, str], options: Sequence[str], kernel: str) -> None:
         """`kernel` is the name as the user gave it, with any template arguments."""
-        self._outlines = {file: Outline(text) for file, text in texts.items()}
+        self._outlines = {file: _outline(text) for file, text in texts.items()}
         self._macros: dict[str, set[str]] = defaultdict(set)
         for line in (*options, *(d.text for outline in self._outlines.values() for d in outline.directives)):
             if definition := _DEFINITION.match(line):

@@ -1,5 +1,7 @@
 """What stands in for the headers that NVRTC lacks or can't compile."""
 
+import functools
+import json
 import os
 import re
 from collections.abc import Iterable
@@ -20,6 +22,9 @@ _HOST_HEADER = re.compile(
 _TORCH_HEADER = re.compile(r"(torch|ATen|c10|THC)/.*")
 _USES_STD = re.compile(r"(?<!::)\bstd\s*::\s*\w|using\s+namespace\s+std\b")
 _USES_TORCH = re.compile(r"\b(torch|at|c10)\s*::|\bC10_|\bCUDA_KERNEL_|\bgpuAtomic|half|bfloat16")
+#: Under NVRTC alone, these make `int64_t` a `long long`.
+_DEFINE_INT64 = ("cuda/std/cstdint", "cuda_pipeline_helpers.h", "cuda_awbarrier_helpers.h")
+_INT64 = re.compile(r"^((?:typedef|using u?int64_t\s*=) (?:un)?signed )long long(?=( uint64_t)?;)", re.MULTILINE)
 
 
 def is_standard(name: str) -> bool:
@@ -32,10 +37,20 @@ def _own(name: str) -> str:
     return f'#include "{PRELUDE.with_name(name)}"\n'
 
 
+@functools.cache
+def _with_the_hosts_int64() -> dict[str, str]:
+    paths = {name: folder / name for name in _DEFINE_INT64 for folder in include_folders() if (folder / name).is_file()}
+    return {
+        name: f"#line 1 {json.dumps(str(path), ensure_ascii=False)}\n"
+        + _INT64.sub(r"\1NH_INT64", path.read_text(encoding="utf-8"))
+        for name, path in paths.items()
+    }
+
+
 def substitutes(included: Iterable[str], device_code: str) -> dict[str, str]:
     """The text for each of these names that needs one. Each takes time to compile, so only if the code may use it."""
     std = _own("nh_std.h") * bool(_USES_STD.search(device_code))
-    found = {}
+    found = dict(_with_the_hosts_int64())
     for name in included:
         if name == "cub/cub.cuh":
             found[name] = _own("nh_cub.h")

@@ -9,9 +9,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from notebook_harness.cuda.compile import cache
+from notebook_harness.cuda.compile.options import TARGET
 from notebook_harness.errors import IncompleteError
 
-#: For later architectures, the optimiser deletes some faulty reads before the emulator can see them.
+#: Unless the options name another. For much later ones, the optimiser deletes some faulty reads.
 ARCHITECTURE = "compute_80"
 PRELUDE = Path(__file__).parents[1] / "include" / "nh_prelude.h"
 #: NVRTC_ERROR_INVALID_OPTION and NVRTC_ERROR_COMPILATION. Any other failure is no fault of the source's.
@@ -81,7 +82,9 @@ def fingerprint() -> str:
 
 
 def is_user_file(path: str) -> bool:
-    return not any(Path(path).is_relative_to(folder) for folder in (*include_folders(), PRELUDE.parent))
+    """Not a header of ours, or of a CUDA toolkit: the wheels', or the one that made some ready-made PTX."""
+    ours = (*include_folders(), PRELUDE.parent)
+    return not any(f in ours or (f.name == "include" and (f / "cuda_runtime.h").is_file()) for f in Path(path).parents)
 
 
 def compile_to_ptx(
@@ -97,7 +100,8 @@ def compile_to_ptx(
     """
     from notebook_harness.cuda.compile import process  # a cached kernel is spared the import
 
-    standard = [f"-arch={ARCHITECTURE}", "-lineinfo", f"-include={PRELUDE}"]
+    target = [] if any(option.startswith(TARGET) for option in options) else [f"-arch={ARCHITECTURE}"]
+    standard = [*target, "-lineinfo", f"-include={PRELUDE}"]
     flags = [*options, *standard, *(f"-I{folder}" for folder in include_folders()), "--disable-warnings"]
     headers = {_bytes(name): _bytes(f"{text}\n") for name, text in (files or {}).items()}
     request = _libraries(), _bytes(source), _bytes(filename), headers, [*map(_bytes, flags)], [*map(_bytes, names)]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from notebook_harness.errors import UsageError
 
-PRE_INCLUDE = "--pre-include="
+PRE_INCLUDE, TARGET = "--pre-include=", "--gpu-architecture=compute_"
 #: nvcc's options that take a value, as short:long. These bear on device code.
 _KEPT = dict(
     pair.split(":")
@@ -15,7 +15,7 @@ _KEPT = dict(
     prec-div:prec-div prec-sqrt:prec-sqrt fmad:fmad Ofc:Ofast-compile dopt:dopt jtd:jump-table-density
     diag-error:diag-error diag-suppress:diag-suppress diag-warn:diag-warn""".split()
 )
-#: These are for host code, for ptxas or the linker, or for a target other than the one that is emulated.
+#: These are for host code, for ptxas or for the linker. Of those that name GPUs, only the oldest GPU counts.
 _IGNORED = dict(
     pair.split(":")
     for pair in """O:optimize arch:gpu-architecture code:gpu-code gencode:generate-code Xptxas:ptxas-options
@@ -37,6 +37,9 @@ _JOINED = re.compile(r"-(isystem|[IDULl]|[Omt](?=\d))(.+)", re.DOTALL)
 _NAME_AND_VALUE = re.compile(r"--?([\w-]+)(?:(?:=|\s+)(.*))?", re.DOTALL)
 _WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\S)+""")
 _MACRO = re.compile(r"[A-Za-z_]\w*(=[^()<>{}\"']*)?")
+_NAME_GPUS = ("gpu-architecture", "generate-code")
+_GPU = re.compile(r"(?:sm|compute)_(\d+)([af]?)")
+_OLDEST_GPU = 80
 _DEEPEST_FILE = 16
 
 
@@ -53,6 +56,7 @@ def takes_value(word: str) -> bool:
 def parse(given: Sequence[str] | str) -> tuple[list[Path], list[str]]:
     """The folders to search for headers, in order, and the other options. Paths start from the working folder."""
     folders, system_folders, flags = list[Path](), list[Path](), list[str]()
+    gpus = []
     for name, value in _options(split(given) if isinstance(given, str) else list(map(str, given))):
         if name in ("include-path", "system-include"):
             (folders if name == "include-path" else system_folders).extend(path.resolve() for path in _paths(value))
@@ -61,9 +65,11 @@ def parse(given: Sequence[str] | str) -> tuple[list[Path], list[str]]:
         elif name in ("define-macro", "undefine-macro"):
             macros = value.split(",") if all(map(_MACRO.fullmatch, value.split(","))) else [value]
             flags += [f"-{name[0].upper()}{macro}" for macro in macros]
+        elif name in _NAME_GPUS:
+            gpus += [(int(number), suffix) for number, suffix in _GPU.findall(value) if int(number) >= _OLDEST_GPU]
         elif name not in _IGNORED.values():
             flags.append(f"--{name}={value}" if name else value)
-    return folders + system_folders, flags
+    return folders + system_folders, flags + [f"{TARGET}{number}{suffix}" for number, suffix in sorted(gpus)[:1]]
 
 
 def _options(words: list[str], depth: int = 0) -> Iterator[tuple[str, str]]:

@@ -25,8 +25,12 @@ class Parameter:
     const: bool = False
     #: Of a PyTorch accessor, which holds a pointer, then sizes and strides. 0 for anything else.
     axes: int = 0
+    #: In ready-made PTX, "u" or "s" for an integer or a pointer, and "b" for what may be a float too.
+    untyped: str = ""
 
     def __str__(self) -> str:
+        if self.untyped:
+            return f".{self.untyped}{8 * self.size} {self.name}"
         type_ = self.dtype or ("void" if self.pointer else f"struct[{self.size} bytes]")
         return f"{type_}{'*' * self.pointer}{'[]' * self.axes} {self.name}"
 

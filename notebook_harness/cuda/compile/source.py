@@ -8,15 +8,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from notebook_harness.cuda.compile import cache, nvrtc, signature
+from notebook_harness.cuda.compile import cache, nvrtc, ready_made, signature
 from notebook_harness.cuda.compile.includes import TEXT_NAME, SourceFiles
-from notebook_harness.cuda.compile.options import PRE_INCLUDE
+from notebook_harness.cuda.compile.layouts import Layout, of_parameters, probe_name
+from notebook_harness.cuda.compile.options import PRE_INCLUDE, TARGET
 from notebook_harness.cuda.compile.signature import Parameter
 from notebook_harness.cuda.compile.stamps import Stamp
 from notebook_harness.errors import unknown
 
 _MOST_ATTEMPTS = 12
 _LOG_LINES = 30
+_PTX_TARGET = re.compile(r"^\s*\.target\s+sm_(\d+)([af]?)", re.MULTILINE)
+#: The emulator has the instructions up to this compute capability.
+_LAST_EMULATED = 89
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,13 +36,42 @@ class Compiled:
     options: tuple[str, ...] = ()
     source: "Source | None" = field(default=None, repr=False)
 
-    @cached_property
-    def unoptimised(self) -> "Compiled":
-        """The same kernel and variables, with each access where the source has it."""
+    def rebuilt(self, *options: str) -> "Compiled":
+        """The same kernel and variables, with other options. Ready-made PTX stays as it is."""
         if self.source is None:
             return self
-        plain = replace(self.source, options=(*self.options, "--Ofast-compile=max")).compile()
-        return replace(plain, options=self.options, source=None)
+        other = replace(self.source, options=options).compile()
+        return replace(other, options=self.options)
+
+    @cached_property
+    def unoptimised(self) -> "Compiled":
+        """With each access where the source has it."""
+        return self.rebuilt(*self.source.options, "--Ofast-compile=max") if self.source else self
+
+    @cached_property
+    def capability(self) -> int | None:
+        """The compute capability that the user named, as 86 for 8.6."""
+        is_named = self.source is None or any(option.startswith(TARGET) for option in self.options)
+        found = _PTX_TARGET.search(self.ptx) if is_named else None
+        return int(found[1]) if found and int(found[1]) >= 80 else None
+
+    @cached_property
+    def for_emulator(self) -> "Compiled | None":
+        """A build for a GPU that the emulator can stand in for, if this one is for a later GPU and needn't be."""
+        target = _PTX_TARGET.search(self.ptx)
+        if not (self.source and target) or int(target[1]) <= _LAST_EMULATED or target[2]:
+            return None
+        try:
+            return self.rebuilt(*(o for o in self.options if not o.startswith(TARGET)), f"{TARGET}{_LAST_EMULATED}")
+        except nvrtc.CompileError:
+            return None
+
+    @cached_property
+    def layouts(self) -> list[Layout]:
+        """Of each parameter. This takes another compilation."""
+        assert self.source is not None
+        probe = replace(self.source, name=probe_name(self.name), options=(*self.source.options, "-G"))
+        return of_parameters(probe.compile().ptx)
 
     @property
     def is_stale(self) -> bool:
@@ -74,12 +107,21 @@ class Source:
 
     def compile(self) -> Compiled:
         files = SourceFiles(self.path, self.text, self.folders, self.options)
+        if ready_made.is_ptx(ptx := files.texts[files.main]):
+            entry, parameters = ready_made.find_kernel(ptx, self.name, Path(files.main).name)
+            return Compiled(self.name, entry, parameters, ptx, files.texts | ready_made.sources(ptx), files.stamps)
         outcome, plain_name = self._outcome(files), self.name.partition("<")[0].split("::")[-1].strip()
         if "log" in outcome:
             raise self._explain(outcome["log"], outcome["notes"], plain_name, list(outcome["declared"]))
         mangled, described = outcome["mangled"]
         parameters = signature.decode(described, outcome["declared"].get(plain_name, []))
         return Compiled(self.name, mangled, parameters, outcome["ptx"], files.texts, files.stamps, self.options, self)
+
+    def evaluating(self, expression: str) -> "Source":
+        """A kernel that stores the value that a C++ expression has at the end of this source."""
+        own = f'#include "{self.path}"' if self.path else self.text
+        probe = f"__global__ void nh_value(decltype(+({expression}))* nh_out) {{ *nh_out = +({expression}); }}"
+        return replace(self, name="nh_value", path=None, text=f'{own}\n#line 1 "the expression"\n{probe}')
 
     def _outcome(self, files: SourceFiles) -> dict[str, Any]:
         """Adds to `files` each header that the compiler asks for. Its asking is cached too, by all that it had read."""
@@ -123,9 +165,13 @@ class Source:
             reason = about_name.partition("error:")[2].partition("\n")[0].strip()
             advice = 'Give its namespace and template arguments, as in "ops::scale<float>".'
             return nvrtc.CompileError(f"{self.name!r} doesn't name one kernel in {where}: {reason}. {advice}")
-        errors = re.sub(r"^(\S.*?)\((\d+)\): ", r"\1:\2: ", own.rstrip(), flags=re.MULTILINE).splitlines()[:_LOG_LINES]
+        # An error's first line names its place, and those that quote its code are indented.
+        messages = re.split(r"\n(?=\S)", re.sub(r"^(\S.*?)\((\d+)\): ", r"\1:\2: ", own.rstrip(), flags=re.MULTILINE))
+        distinct = {message.partition("\n")[0]: message for message in reversed(messages)}
+        errors = "\n".join(sorted(distinct.values(), key=messages.index)).splitlines()[:_LOG_LINES]
         if "cannot open source file" in own:
-            notes.append(
+            errors.append(
                 "Give its folder with include=[...]. If only host code needs it, put it in #ifndef __CUDACC_RTC__."
             )
-        return nvrtc.CompileError("\n".join([f"{where} doesn't compile:", *errors, *notes]))
+        # A note says why something was left out, and so is the cause of the errors that miss it.
+        return nvrtc.CompileError("\n".join([f"{where} doesn't compile:", *notes, *errors]))

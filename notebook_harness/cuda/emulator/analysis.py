@@ -1,5 +1,6 @@
 """What can be told about a function from its PTX alone: where pointers come from, and which loops wait."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
@@ -10,7 +11,10 @@ from notebook_harness.cuda.emulator.ptx import BITS, Instruction, Operand, Regis
 #: A variable, or a kernel parameter and an offset in it. None stands for a pointer read from memory.
 Root = ptx.Variable | ptx.Address | None
 
-_NO_DESTINATION = frozenset({"st", "red", "bra", "call", "ret", "exit", "trap", "nanosleep", "prefetch"})
+_NO_DESTINATION = frozenset({"bra", "call", "nanosleep"})
+_ACROSS_LANES = frozenset({"shfl", "vote", "match", "redux", "mma", "movmatrix"})
+#: After these, a run of loads can't go on.
+_BREAKS = frozenset({"bra", "call", "bar", "barrier", *_ACROSS_LANES})
 _WORK = frozenset({"st", "bar", "barrier", "shfl"})
 _ORDERED = frozenset({"volatile", "relaxed", "acquire"})
 _CONDITIONAL_UPDATES = "cas min max"
@@ -33,16 +37,29 @@ def address_in(op: Instruction) -> ptx.Address | None:
 
 def polls(op: Instruction) -> bool:
     """Whether it can see what another thread writes meanwhile."""
-    return op.opcode == "atom" or (op.opcode == "ld" and bool(op.flags & _ORDERED))
+    return op.opcode == "atom" or "test_wait" in op.flags or (op.opcode == "ld" and bool(op.flags & _ORDERED))
 
 
-def _written(op: Instruction) -> list[Register]:
-    writes = op.opcode not in _NO_DESTINATION and (op.opcode not in ("bar", "barrier") or "red" in op.flags)
-    return [leaf for leaf in leaves(op.operands[0]) if isinstance(leaf, Register)] if writes and op.operands else []
+def written_space(op: Instruction) -> str:
+    """Where it writes to memory that threads share: "global", "shared", "generic", or "" if it doesn't."""
+    if op.opcode == "cp":
+        return "shared" if op.pick("ca cg") and len(op.operands) > 2 else ""
+    stores = op.opcode in ("st", "atom", "red") or op.pick("store init")
+    if not stores or not op.types or op.pick("param local"):
+        return ""
+    return "shared" if op.opcode == "mbarrier" else op.pick("global shared", "generic")
 
 
-def _sources(op: Instruction) -> list[Operand]:
-    return [leaf for operand in (op.guard, *op.operands[bool(_written(op)) :]) for leaf in leaves(operand)]
+def destinations(op: Instruction) -> list[Register]:
+    if not op.operands or isinstance(op.operands[0], ptx.Address) or op.opcode in _NO_DESTINATION:
+        return []
+    if op.opcode in ("bar", "barrier") and "red" not in op.flags:
+        return []
+    return [leaf for leaf in leaves(op.operands[0]) if isinstance(leaf, Register)]
+
+
+def sources(op: Instruction) -> list[Operand]:
+    return [leaf for operand in (op.guard, *op.operands[bool(destinations(op)) :]) for leaf in leaves(operand)]
 
 
 class Analysis:
@@ -52,9 +69,9 @@ class Analysis:
         self._definitions: dict[Operand, list[Instruction]] = defaultdict(list)
         self._uses: dict[Operand, list[Instruction]] = defaultdict(list)
         for op in self.instructions:
-            for register in _written(op):
+            for register in destinations(op):
                 self._definitions[register].append(op)
-            for source in _sources(op):
+            for source in sources(op):
                 self._uses[source].append(op)
 
     @property
@@ -63,6 +80,19 @@ class Analysis:
 
     def is_used(self, operand: Operand) -> bool:
         return operand in self._uses
+
+    def constant(self, operand: Operand) -> tuple[ptx.Immediate, str] | None:
+        """The number that an operand always is, and the type that it was given as."""
+        if isinstance(operand, ptx.Immediate):
+            return operand, operand.type
+        match self._definitions.get(operand):
+            case [Instruction(operands=(Register(), ptx.Immediate() as value), guard=None) as op]:
+                return (value, op.type) if op.opcode == "mov" and op.types else None
+        return None
+
+    @cached_property
+    def branch_targets(self) -> set[Operand]:
+        return {op.operands[0] for op in self.instructions if op.opcode == "bra"}
 
     def roots(self, address: ptx.Address) -> set[Root]:
         """What the address may have been computed from. Callers treat this as a hint, never as proof."""
@@ -79,9 +109,9 @@ class Analysis:
                 if op.types and BITS[op.type] == 64 and op.type != "f64":
                     found.add(address if self.function.is_kernel and address.base in self.function.parameters else None)
             elif op.opcode != "setp":
-                for source in _sources(op):
+                for source in sources(op):
                     found |= {source} if isinstance(source, ptx.Variable) else roots.get(source, set())
-            for register in _written(op) if found else ():
+            for register in destinations(op) if found else ():
                 if not found <= roots[register]:
                     roots[register] |= found
                     pending += self._uses.get(register, ())
@@ -107,11 +137,43 @@ class Analysis:
         seen: set[Register] = set()
         pending = [op]
         while pending:
-            for register in set(_written(pending.pop())) - seen:
+            for register in set(destinations(pending.pop())) - seen:
                 seen.add(register)
                 pending += self._uses.get(register, ())
         # A value that goes through shared memory can steer other threads.
         return any(user.opcode == "bra" or "shared" in user.flags for r in seen for user in self._uses.get(r, ()))
+
+    def feeds_warp(self, load: Instruction) -> bool:
+        """Whether what it loads goes into an operation across lanes."""
+        return not self._warp_inputs.isdisjoint(destinations(load))
+
+    def is_warp_sum(self, operand: Operand) -> bool:
+        """Whether it is the last step of a butterfly: a float plus what a `shfl.bfly` of that same float gave."""
+        add = self._definition(operand)
+        if not add or add.opcode != "add" or not add.types or add.type[0] != "f":
+            return False
+        terms = [self._definition(term) for term in add.operands[1:]]
+        shuffles = [op for op in terms if op and op.opcode == "shfl" and "bfly" in op.flags]
+        return any(self._definition(op.operands[1]) in terms for op in shuffles)
+
+    def _definition(self, operand: Operand) -> Instruction | None:
+        """The one instruction that computes it, looking through copies."""
+        for _ in self.instructions:
+            found = self._definitions.get(operand, ())
+            if len(found) != 1 or found[0].opcode != "mov":
+                return found[0] if len(found) == 1 else None
+            operand = found[0].operands[-1]
+        return None
+
+    @cached_property
+    def _warp_inputs(self) -> set[Operand]:
+        found: set[Operand] = set()
+        pending = [op for op in self.instructions if op.opcode in _ACROSS_LANES or "mma" in op.flags]
+        while pending:
+            for source in set(sources(pending.pop())) - found:
+                found.add(source)
+                pending += self._definitions.get(source, ())
+        return found
 
     def may_wait(self, branch: Instruction) -> bool:
         """Whether this backward branch may be waiting for another thread."""
@@ -123,9 +185,39 @@ class Analysis:
         found = set()
         for loop in self._polling_loops:
             if not any(op.opcode in _WORK for op in loop):
-                changing = {register for op in loop for register in _written(op)}
+                changing = {register for op in loop for register in destinations(op)}
                 found |= {op.origin for op in loop if polls(op) and self._canonical(op)[0] not in changing}
         return found
+
+    def claims_flag(self, store: Instruction) -> bool:
+        """Whether this store is to the address that the access before it was polling, as in a lock with no atomic."""
+        if not self.flag_reads or id(store) not in self._positions:
+            return False
+        earlier = reversed(self.instructions[: self._positions[id(store)]])
+        load = next((op for op in earlier if address_in(op) and "param" not in op.flags), store)
+        is_poll = load.opcode == "ld" and polls(load) and load.origin in self.flag_reads
+        return is_poll and self._canonical(load) == self._canonical(store)
+
+    def span(self, load: Instruction, address: ptx.Address) -> tuple[int, int]:
+        """The least and greatest offset in a run of like loads from one register. One bounds test serves all."""
+        offsets = self._runs_of_loads.get(id(load), [address.offset])
+        return min(offsets), max(offsets)
+
+    @cached_property
+    def _runs_of_loads(self) -> dict[int, list[int]]:
+        runs = {}
+        open_runs: dict[Operand, dict[tuple[int, int], list[int]]] = defaultdict(dict)
+        for op in self.function.body or ():
+            if isinstance(op, ptx.Name) or op.opcode in _BREAKS:
+                open_runs.clear()
+                continue
+            address = address_in(op)
+            if op.opcode == "ld" and op.types and address and not op.guard and (size := op.access_size):
+                runs[id(op)] = open_runs[address.base].setdefault((size, address.offset % size), [])
+                runs[id(op)].append(address.offset)
+            for register in destinations(op):
+                open_runs.pop(register, None)
+        return runs
 
     def has_fixed_address(self, op: Instruction) -> bool:
         return isinstance(self._canonical(op)[0], ptx.Variable)
@@ -133,7 +225,7 @@ class Analysis:
     def is_peek(self, load: Instruction) -> bool:
         """A plain read that prepares a compare-and-swap, min or max of the same address, as is the custom."""
         update = self._conditional_updates.get(self._canonical(load)) if self._conditional_updates else None
-        return update is not None and self._positions[id(load)] < self._positions[id(update)]
+        return update is not None and self._positions.get(id(load), math.inf) < self._positions[id(update)]
 
     @cached_property
     def _positions(self) -> dict[int, int]:

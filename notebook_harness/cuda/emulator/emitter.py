@@ -2,13 +2,15 @@
 
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from notebook_harness.cuda.emulator import ptx
 from notebook_harness.cuda.emulator.ptx import BITS, Operand, UnsupportedError
 
+T = TypeVar("T")
 _FLOATS = {"f16": "half", "f32": "float", "f64": "double"}
 RARE = ', !prof !{!"branch_weights", i32 1, i32 100000}'
 
@@ -46,6 +48,8 @@ class Emitter(ABC):
         self.registers: dict[ptx.Register, None] = {}
         self.slots: dict[ptx.Variable, None] = {}
         self.instruction = ptx.Instruction("ret", ())
+        #: Values that are still at hand: of registers, and of whatever else has been worked out once.
+        self.held: dict[Hashable, Any] = {}
         self._count = 0
 
     @abstractmethod
@@ -75,6 +79,16 @@ class Emitter(ABC):
             self.place(statement.text)
         else:
             self.instruction = statement
+
+    def execute(self, lower: Callable[[Any, ptx.Instruction], None], op: ptx.Instruction) -> None:
+        with self.when(self.read(op.guard, "pred")) if op.guard else nullcontext():
+            lower(self, op)
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What `make` emits, or else what it emitted on every way here."""
+        if key not in self.held:
+            self.held[key] = make()
+        return self.held[key]
 
     def count(self, flops: int) -> None:  # noqa: B027 (only a metered kernel counts)
         """Counts floating-point operations."""
@@ -129,10 +143,7 @@ class Emitter(ABC):
     def read(self, operand: Operand, type_: str) -> str:
         match operand:
             case ptx.Register():
-                self.registers[operand] = None
-                if operand not in self.blocks[-1].writes:
-                    self.blocks[-1].reads.add(operand)
-                return self.cast(self(f'load {llvm(operand.type)}, ptr %"{operand.name}"'), operand.type, type_)
+                return self.cast(self.once(operand, lambda: self._load(operand)), operand.type, type_)
             case ptx.Immediate():
                 return self._constant(operand, type_)
             case ptx.Negated():
@@ -144,6 +155,12 @@ class Emitter(ABC):
             case ptx.Address():
                 return self(f"add i64 {self.read(operand.base, 'u64')}, {operand.offset}")
         raise UnsupportedError("an operand of this form")
+
+    def _load(self, register: ptx.Register) -> str:
+        self.registers[register] = None
+        if register not in self.blocks[-1].writes:
+            self.blocks[-1].reads.add(register)
+        return self(f'load {llvm(register.type)}, ptr %"{register.name}"')
 
     def _constant(self, operand: ptx.Immediate, type_: str) -> str:
         if type_ == "pred":
@@ -163,7 +180,8 @@ class Emitter(ABC):
         if not isinstance(operand, ptx.Register):
             raise UnsupportedError("a destination of this form")
         self.registers[operand] = None
-        self.do(f'store {llvm(operand.type)} {self.cast(value, type_, operand.type)}, ptr %"{operand.name}"')
+        self.held[operand] = self.cast(value, type_, operand.type)
+        self.do(f'store {llvm(operand.type)} {self.held[operand]}, ptr %"{operand.name}"')
         self.blocks[-1].writes.add(operand)
 
     def result(self, value: str, type_: str = "") -> None:
@@ -188,9 +206,10 @@ class Emitter(ABC):
         self.end(f'br label %"{label}"', label)
 
     def place(self, label: str) -> None:
-        """Falls through into a new block."""
+        """Falls through into a new block, which other blocks may lead to as well."""
         self.jump(label)
         self.blocks[-1].label = label
+        self.held = {}
 
     @contextmanager
     def when(self, condition: str, rare: bool = False) -> Iterator[None]:
@@ -198,15 +217,25 @@ class Emitter(ABC):
         weights = RARE if rare else ""
         self.end(f"br i1 {condition}, label %{then}, label %{after}{weights}", then, after)
         self.blocks[-1].label = then
+        before = dict(self.held)
         yield
+        unchanged = before if before == self.held else dict(before.items() & self.held.items())
         self.place(after)
+        self.held = unchanged
 
-    def prologue(self) -> list[str]:
-        """Stack slots. A register that is read before any write holds all ones, which is a NaN."""
+    def usually(self, value: str, type_: str, unless: str, otherwise: Callable[[], str]) -> str:
+        """`value`, but in the rare case what `otherwise` emits. Unlike in a selection, that is computed only then."""
+        usual = self.blocks[-1].label
+        with self.when(unless, rare=True):
+            other, rare = otherwise(), self.blocks[-1].label
+        return self(f'phi {llvm(type_)} [{value}, %"{usual}"], [{other}, %"{rare}"]')
+
+    def prologue(self, homes: Mapping[ptx.Register, str] = {}) -> list[str]:
+        """Stack slots, but for registers that have `homes`. One that is read before any write is all ones, a NaN."""
         lines = [f'%"{slot.name}" = alloca [{slot.size} x i8], align 16' for slot in self.slots]
         for register in self.registers:
-            lines.append(f'%"{register.name}" = alloca {llvm(register.type)}')
-            lines.append(f'store i{BITS[register.type]} -1, ptr %"{register.name}"')
+            lines.append(f'%"{register.name}" = {homes.get(register) or f"alloca {llvm(register.type)}"}')
+            lines += [] if register in homes else [unset(register)]
         return lines
 
     def body(self) -> list[str]:
@@ -214,6 +243,10 @@ class Emitter(ABC):
         for block in self.blocks:
             lines += [f'"{block.label}":', *(block.lines or ["unreachable"])]
         return lines
+
+
+def unset(register: ptx.Register) -> str:
+    return f'store i{BITS[register.type]} -1, ptr %"{register.name}"'
 
 
 def items(operand: Operand) -> tuple[Operand, ...]:

@@ -13,7 +13,8 @@ from notebook_harness.cuda.compile import cache, nvrtc
 from notebook_harness.errors import IncompleteError
 
 _HERE = Path(__file__).parent
-_EXPORTS = "across arrive fault fence meter print read refuel space update write".split()
+_EXPORTS = """across await_copies commit_copies copy_origins fault fence first_read mbarrier meter origin plain_read
+plain_write print read refuel set_origin space start_copy unset update write""".split()
 
 
 @functools.cache
@@ -23,9 +24,13 @@ def _host_cpu() -> tuple[str, str]:
     return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
 
 
-def _target_machine() -> Any:
+def host_has(feature: str) -> bool:
+    return f"+{feature}" in _host_cpu()[1].split(",")
+
+
+def _target_machine(level: int) -> Any:
     cpu, features = _host_cpu()
-    return llvm.Target.from_default_triple().create_target_machine(cpu=cpu, features=features, opt=2, jit=True)
+    return llvm.Target.from_default_triple().create_target_machine(cpu=cpu, features=features, opt=level, jit=True)
 
 
 @functools.cache
@@ -36,14 +41,20 @@ def fingerprint() -> str:
     return cache.key(*host, hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest())
 
 
-def machine_code(ir: str) -> bytes:
-    machine = _target_machine()
+def machine_code(ir: str, runs_briefly: bool = False) -> bytes:
+    machine = _target_machine(0 if runs_briefly else 2)
     try:
         module = llvm.parse_assembly(ir)
         module.verify()
     except RuntimeError as error:
         raise IncompleteError(f"the emulator could not lower the PTX: {error}") from error
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    if not runs_briefly:
+        _tidy(module, machine)
+    return bytes(machine.emit_object(module))
+
+
+def _tidy(module: Any, machine: Any) -> None:
     passes = llvm.create_new_module_pass_manager()
     # NVRTC has optimised already. These passes only tidy what lowering adds.
     passes.add_always_inliner_pass()
@@ -51,8 +62,8 @@ def machine_code(ir: str) -> bytes:
     passes.add_simplify_cfg_pass()
     passes.add_sccp_pass()
     passes.add_dead_code_elimination_pass()
+    passes.add_tail_call_elimination_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2)))
-    return bytes(machine.emit_object(module))
 
 
 class Library:
@@ -75,7 +86,7 @@ def _compile_runtime() -> bytes:
     from notebook_harness.cuda.emulator.parser import parse
 
     source = _HERE / "runtime" / "scheduler.cu"
-    options = ["-rdc=true", f"-I{source.parent}"]
+    options = ["-rdc=true", "-default-device", f"-I{source.parent}"]
     text, _ = nvrtc.compile_to_ptx(source.read_text(encoding="utf-8"), str(source), options)
     return machine_code(lower_runtime(parse(text)))
 

@@ -2,15 +2,18 @@
 
 import graphlib
 import itertools
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
 from notebook_harness.cuda.emulator import instructions, ptx
 from notebook_harness.cuda.emulator.accesses import ThreadEmitter
-from notebook_harness.cuda.emulator.analysis import Analysis, address_in, polls
-from notebook_harness.cuda.emulator.program import Metered, Program, Site, Static
+from notebook_harness.cuda.emulator.analysis import Analysis, address_in, polls, written_space
+from notebook_harness.cuda.emulator.declarations import declares_unset
+from notebook_harness.cuda.emulator.program import Approximate, Metered, Product, Program, Site, Static
 from notebook_harness.cuda.emulator.ptx import UnsupportedError
 from notebook_harness.cuda.emulator.state import C, base_address
+from notebook_harness.cuda.emulator.tracing import TracingEmitter
 
 #: Stack per thread for recursive kernels, whose need can't be known. A GPU's default is 1 kB.
 _RECURSION_BYTES = 16 * 1024
@@ -18,21 +21,36 @@ _MAX_LOCAL_BYTES = 512 * 1024
 _WIDEST_ACCESS = 16
 #: Function pointers count up from here. No allocation lies this low.
 _FIRST_FUNCTION = 0x1000
+_GRID_WORKSPACE = ptx.Variable("the grid's barrier", "global", 8, 8)
 
 
 class KernelLowering:
     """What the functions of one kernel share: sites, variables and the call graph."""
 
-    def __init__(self, module: ptx.Module, name: str, is_user_file: Callable[[str], bool], metered: bool) -> None:
+    def __init__(
+        self,
+        module: ptx.Module,
+        name: str,
+        is_user_file: Callable[[str], bool],
+        metered: bool,
+        traced: bool,
+        follows_source: bool,
+    ) -> None:
         if name not in module.functions or not module.functions[name].is_kernel:
             raise UnsupportedError(f"the PTX holds no kernel {name}")
         self.module, self.entry, self.metered = module, module.functions[name], metered
+        self._emitter, self.follows_source = TracingEmitter if traced else ThreadEmitter, follows_source
         self._user_files = {number for number, file in module.files.items() if is_user_file(file)}
+        paths = {number: Path(file).as_posix() for number, file in module.files.items()}
+        self._library_files = {n for n, path in paths.items() if "/cub/" in path or "/cooperative_groups" in path}
         self.parameters, self._parameter_bytes = ptx.pack(self.entry.parameters)
         self.declarations: set[str] = set()
         self.sites: list[Site] = []
         self._site_numbers: dict[Site, int] = {}
         self.meters: list[Metered] = []
+        self._products: list[Product] = []
+        self._approximations: list[Approximate] = []
+        self._operations: dict[tuple[str, frozenset[str], tuple[str, ...]], int] = {}
         self.runs: list[dict[tuple[str, int], None]] = []
         self.float_atomics = False
         self.analyses: dict[str, Analysis] = {}
@@ -49,10 +67,7 @@ class KernelLowering:
             self.shared_offsets[variable] = self.dynamic_offset
             self.dynamic_offset += ptx.aligned(variable.size, _WIDEST_ACCESS)
         self._writes = [
-            (analysis, op)
-            for analysis in self.analyses.values()
-            for op in analysis.instructions
-            if op.opcode in ("st", "atom", "red") and op.types and not op.pick("param local")
+            (analysis, op) for analysis in self.analyses.values() for op in analysis.instructions if written_space(op)
         ]
         self.shifts = {"global": self._shift(but="shared"), "shared": self._shift(but="global")}
 
@@ -90,20 +105,17 @@ class KernelLowering:
         raise UnsupportedError("the emulator does not support this many variables and strings in one kernel")
 
     def _shift(self, but: str) -> int:
-        sizes = [op.access_size for _, op in self._writes if but not in op.flags]
+        sizes = [op.access_size for _, op in self._writes if written_space(op) != but]
         return max(min([*sizes, _WIDEST_ACCESS]), 1).bit_length() - 1
 
-    def lower(self) -> tuple[str, Program]:
-        texts, frame_bytes, local_bytes = [], 0, 0
-        for analysis in self.analyses.values():
-            emitter = ThreadEmitter(analysis, self)
-            try:
-                instructions.lower_body(emitter)
-            except UnsupportedError as error:
-                raise UnsupportedError(self._lacks(emitter.instruction, str(error))) from error
-            texts.append(emitter.text())
-            frame_bytes += emitter.frame_bytes
-            local_bytes += ptx.aligned(emitter.local_bytes, 16)
+    def lower(self, text_of: Callable[[str], str]) -> tuple[str, Program]:
+        """`text_of` gives the source of a file that the PTX names."""
+        emitters = [self._emitter(analysis, self) for analysis in self.analyses.values()]
+        if lacking := [problem for emitter in emitters for problem in instructions.lower_body(emitter)]:
+            raise UnsupportedError(self._lacks(lacking))
+        texts = [emitter.text() for emitter in emitters]
+        frame_bytes = sum(emitter.frame_bytes for emitter in emitters)
+        local_bytes = sum(ptx.aligned(emitter.local_bytes, 16) for emitter in emitters)
         if local_bytes > _MAX_LOCAL_BYTES:
             raise UnsupportedError(f"a thread needs {local_bytes} bytes of local memory; a GPU has {_MAX_LOCAL_BYTES}")
         spare = _RECURSION_BYTES if self._is_recursive() else 0
@@ -112,6 +124,8 @@ class KernelLowering:
             sites=self.sites,
             statics=[self._static(variable) for variable in self.allocations],
             meters=self.meters,
+            products=self._products,
+            approximations=self._approximations,
             runs=[list(run) for run in self.runs],
             written=written,
             writes_elsewhere=writes_elsewhere,
@@ -122,14 +136,25 @@ class KernelLowering:
             local_bytes=local_bytes + spare,
             parameter_bytes=self._parameter_bytes,
             max_threads=self.entry.max_threads,
+            required_block=list(self.entry.required_block),
+            cooperative=self.allocations.get(_GRID_WORKSPACE, 0),
             float_atomics=self.float_atomics,
+            shuffles=any(opcode == "shfl" for opcode, *_ in self._operations),
+            may_read_unset=any(emitter.may_read_unset for emitter in emitters),
+            declares_unset=any(declares_unset(text_of(file), lines) for file, lines in self._lines_by_file().items()),
         )
         return "\n".join([*texts, *sorted(self.declarations)]), program
+
+    def _lines_by_file(self) -> dict[str, set[int]]:
+        lines = defaultdict(set)
+        for file, line in itertools.chain(*self.runs):
+            lines[file].add(line)
+        return lines
 
     def _written_parameters(self) -> tuple[list[int], bool]:
         offsets, elsewhere = set(), False
         for analysis, op in self._writes:
-            if "shared" not in op.flags and (address := address_in(op)):
+            if written_space(op) != "shared" and (address := address_in(op)):
                 for root in analysis.roots(address) or {None}:
                     if isinstance(root, ptx.Address) and isinstance(root.base, ptx.Variable):
                         offsets.add(self.parameters[root.base] + root.offset)
@@ -143,12 +168,18 @@ class KernelLowering:
             content[position : position + size] = (address % (1 << 8 * size)).to_bytes(size, "little")
         name, offset = variable.name.partition(".")[0], self.shared_offsets.get(variable, 0)
         place = (variable.space, self.allocations[variable], variable.size, offset)
-        return Static(name, *place, content.hex(), bool(variable.relocations))
+        return Static(name, *place, content.hex(), bool(variable.relocations) or variable == _GRID_WORKSPACE)
 
-    def _lacks(self, instruction: ptx.Instruction, detail: str) -> str:
-        file, line = self.user_lines(instruction)[0]
-        what = f"{detail} in `{instruction.mnemonic}`" if detail else f"the instruction `{instruction.mnemonic}`"
-        return f"{Path(file).name}:{line}: the emulator does not support {what}"
+    def _lacks(self, lacking: list[tuple[ptx.Instruction, str]]) -> str:
+        """Each thing once, at the first line that needs it."""
+        places: dict[str, str] = {}
+        for instruction, detail in lacking:
+            file, line = self.user_lines(instruction)[0]
+            what = f"{detail} in `{instruction.mnemonic}`" if detail else f"the instruction `{instruction.mnemonic}`"
+            places.setdefault(what, f"{Path(file).name}:{line}")
+        first, *rest = places
+        others = [f"{places[what]}: nor {what}" for what in rest]
+        return "\n".join([f"{places[first]}: the emulator does not support {first}", *others])
 
     def _is_recursive(self) -> bool:
         try:
@@ -162,11 +193,13 @@ class KernelLowering:
         own = [place for place in instruction.origin if place[0] in self._user_files] or instruction.origin[-1:]
         return [(self.module.files.get(file, "?"), line) for file, line in own] or [("?", 0)]
 
+    def is_users(self, instruction: ptx.Instruction) -> bool:
+        return any(file in self._user_files for file, _ in instruction.origin)
+
     def is_in_library(self, instruction: ptx.Instruction) -> bool:
         """In CUB or cooperative groups, and not in a function of the user's that they call."""
         inner = itertools.takewhile(lambda place: place[0] not in self._user_files, instruction.origin)
-        files = [Path(self.module.files.get(number, "")).as_posix() for number, _ in inner]
-        return any("/cub/" in file or "/cooperative_groups" in file for file in files)
+        return any(file in self._library_files for file, _ in inner)
 
     def add_site(self, instruction: ptx.Instruction, *access: int) -> int:
         """Like accesses of one line share a site. Anything else gets its own, numbered in program order."""
@@ -182,6 +215,26 @@ class KernelLowering:
     def add_meter(self, instruction: ptx.Instruction, bytes_read: int, bytes_written: int, flops: int) -> int:
         self.meters.append(Metered(*self.user_lines(instruction)[0], bytes_read, bytes_written, flops))
         return len(self.meters) - 1
+
+    def add_product(self, product: Product) -> int:
+        if product not in self._products:
+            self._products.append(product)
+        return self._products.index(product)
+
+    def add_approximation(self, instruction: ptx.Instruction, error: float, relative: bool) -> None:
+        place = self.user_lines(instruction)[0]
+        self._approximations.append(Approximate(len(self.runs) - 1, instruction.mnemonic, *place, error, relative))
+
+    def operation_number(self, instruction: ptx.Instruction) -> int:
+        """Lanes wait for each other at any instructions that have the same qualifiers."""
+        return self._operations.setdefault(
+            (instruction.opcode, instruction.flags, instruction.types), len(self._operations)
+        )
+
+    def grid_workspace(self) -> int:
+        if _GRID_WORKSPACE not in self.allocations:
+            self.allocations[_GRID_WORKSPACE] = self._free_allocation(far=True)
+        return self.address_of(_GRID_WORKSPACE)
 
     def callee(self, name: str, caller: str) -> ptx.Function:
         if name not in self.analyses or self.module.functions[name].is_kernel:

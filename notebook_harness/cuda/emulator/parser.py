@@ -42,9 +42,20 @@ def parse(text: str) -> ptx.Module:
         raise UnsupportedError(f"the emulator could not read the PTX ({error})") from error
 
 
+def _token_lines(text: str) -> list[int]:
+    lines, line = [], 1
+    for match in _TOKEN.finditer(text):
+        if match[1]:
+            lines.append(line)
+        line += match[0].count("\n")
+    return lines
+
+
 class _Parser:
     def __init__(self, text: str) -> None:
         self.tokens = [token for token in _TOKEN.findall(text) if token]
+        #: With no line information, the PTX is its own source, as file 0: this has the line of each token.
+        self.lines = [] if _FILE.search(text) else _token_lines(text)
         self.position = 0
         self.scopes = [_Scope(0, {"%reserved_smem_offset_1": _RESERVED})]
         self.scope_count = 0
@@ -100,8 +111,11 @@ class _Parser:
         name = self.take()
         function = ptx.Function(name, is_kernel, self.parameters(), returns)
         while self.peek() not in ("{", ";"):
-            if self.take() == ".maxntid":
-                function.max_threads = math.prod(self.numbers())
+            match self.take():
+                case ".maxntid":
+                    function.max_threads = math.prod(self.numbers())
+                case ".reqntid":
+                    function.required_block = (*self.numbers(), 1, 1)[:3]
         if self.take() == "{":
             function.body = []
             self.block(function.body)
@@ -227,6 +241,8 @@ class _Parser:
 
     def instruction(self, token: str) -> ptx.Instruction:
         guard = None
+        if self.lines:
+            self.origin = ((0, self.lines[self.position - 1]),)
         if token == "@":
             guard, token = self.operand(), self.take()
         while self.peek().startswith("."):

@@ -4,6 +4,8 @@ import json
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+from notebook_harness.cuda.faults import Fault
+
 
 class Site(NamedTuple):
     """An instruction that a fault can name. The last four fields are those of `Access` in state.cuh."""
@@ -28,8 +30,8 @@ class Static(NamedTuple):
     #: Of a shared variable, in its block's memory.
     offset: int
     initial_hex: str
-    #: Its initial value holds addresses, which mean something to this kernel alone.
-    relocated: bool
+    #: No other kernel shares it: its initial value holds addresses, or it is the emulator's own.
+    private: bool
 
 
 class Metered(NamedTuple):
@@ -42,11 +44,47 @@ class Metered(NamedTuple):
     flops: int
 
 
+class Product(NamedTuple):
+    """As in state.cuh."""
+
+    places: list[int]
+    problems: int
+    m: int
+    n: int
+    k: int
+    types: list[int]
+    saturates: bool
+
+
+class Approximate(NamedTuple):
+    """A coarse instruction, and the run of instructions that it is in."""
+
+    run: int
+    instruction: str
+    file: str
+    line: int
+    error: float
+    relative: bool
+
+
+class Findings(NamedTuple):
+    """Of one run. replays.py settles all but the first."""
+
+    certain: list[Fault]
+    #: A read that the compiler made may explain these.
+    speculative: list[Fault]
+    #: These took a value that CUDA leaves undefined; the second kind inside CUB or cooperative groups.
+    undefined: list[Fault]
+    in_library: list[Fault]
+
+
 @dataclass(frozen=True)
 class Program:
     sites: list[Site]
     statics: list[Static]
     meters: list[Metered]
+    products: list[Product]
+    approximations: list[Approximate]
     #: For each run of instructions with no branch in or out, its source lines as [file, line].
     runs: list[list[tuple[str, int]]]
     #: Offsets in the parameter block of the pointers that get written through, as far as can be told.
@@ -63,7 +101,14 @@ class Program:
     local_bytes: int
     parameter_bytes: int
     max_threads: int
+    required_block: list[int]
+    #: If its blocks wait for each other in `grid.sync()`, the allocation that they count in; else 0.
+    cooperative: int
     float_atomics: bool
+    shuffles: bool
+    #: Whether a register may be read before it is written, and whether the source leaves a variable without a value.
+    may_read_unset: bool
+    declares_unset: bool
 
     def to_json(self) -> str:
         return json.dumps(vars(self))
@@ -71,6 +116,13 @@ class Program:
     @classmethod
     def from_json(cls, text: bytes) -> Self:
         fields = json.loads(text)
-        for name, record in (("sites", Site), ("statics", Static), ("meters", Metered)):
+        records = {
+            "sites": Site,
+            "statics": Static,
+            "meters": Metered,
+            "products": Product,
+            "approximations": Approximate,
+        }
+        for name, record in records.items():
             fields[name] = [record(*row) for row in fields[name]]
         return cls(**fields)

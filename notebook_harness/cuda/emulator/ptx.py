@@ -12,6 +12,7 @@ BITS = {
     "pred": 1,
     **{f"{kind}{bits}": bits for kind in "bsu" for bits in (8, 16, 32, 64)},
     **{"f16": 16, "bf16": 16, "f16x2": 32, "bf16x2": 32, "tf32": 32, "f32": 32, "f64": 64, "b128": 128},
+    **{"e4m3": 8, "e5m2": 8, "e4m3x2": 16, "e5m2x2": 16, "s4": 4, "u4": 4},
 }
 
 
@@ -100,8 +101,13 @@ class Instruction:
         return tuple(word for word in self.mnemonic.split(".")[1:] if word in BITS)
 
     @cached_property
+    def modifiers(self) -> tuple[str, ...]:
+        """In their order, which matters in `.row.col`."""
+        return tuple(word.removesuffix("::cta") for word in self.mnemonic.split(".")[1:] if word not in BITS)
+
+    @cached_property
     def flags(self) -> frozenset[str]:
-        return frozenset(word.removesuffix("::cta") for word in self.mnemonic.split(".")[1:] if word not in BITS)
+        return frozenset(self.modifiers)
 
     @property
     def type(self) -> str:
@@ -109,7 +115,10 @@ class Instruction:
 
     @property
     def access_size(self) -> int:
-        """The bytes that a load, store or atomic touches."""
+        """The bytes that a load, store, atomic or copy touches."""
+        if self.opcode == "cp" and not self.types:
+            size = self.operands[2]
+            return size.value if isinstance(size, Immediate) else 0
         return BITS[self.type] // 8 * int(self.pick("v2 v4", "v1")[1])
 
     def pick(self, choices: str, default: str = "") -> str:
@@ -127,6 +136,8 @@ class Function:
     body: list[Instruction | Name] | None = None
     #: The largest block, which `__launch_bounds__` can lower.
     max_threads: int = 1024
+    #: The only block that it may be launched with, if it says `.reqntid`.
+    required_block: tuple[int, ...] = ()
 
 
 @dataclass

@@ -1,20 +1,21 @@
 """Lowers a kernel's functions so that a thread can stop, and go on later.
 
-Each becomes `i32 f(launch, thread, frame)`, which gives a ThreadState. To stop, it saves its live
-registers in its frame and returns. A call's frame lies after its caller's, so barriers inside
-calls and recursion need nothing more.
+Each becomes `i32 f(launch, thread, frame)`, which gives a ThreadState. A register that outlives a
+stop is kept in the frame throughout, so to stop is only to return. A call's frame lies after its
+caller's, so barriers inside calls and recursion need nothing more.
 """
 
 from __future__ import annotations
 
-import ctypes
+import functools
+import operator
 from typing import TYPE_CHECKING
 
 from notebook_harness.cuda.emulator import ptx
 from notebook_harness.cuda.emulator.analysis import Analysis
-from notebook_harness.cuda.emulator.emitter import Block, Emitter, llvm
+from notebook_harness.cuda.emulator.emitter import Block, Emitter, unset
 from notebook_harness.cuda.emulator.ptx import BITS, Operand, UnsupportedError
-from notebook_harness.cuda.emulator.state import C, Launch, Thread, base_address
+from notebook_harness.cuda.emulator.state import C, Launch, Thread, Warp, base_address
 
 if TYPE_CHECKING:
     from notebook_harness.cuda.emulator.lowering import KernelLowering
@@ -22,8 +23,6 @@ if TYPE_CHECKING:
 # A frame starts with the point to resume at, then where the call's local memory starts.
 _LOCAL_BASE, _FRAME_HEADER = 8, 16
 _FRAME_ALIGNMENT = 16
-#: These change only while the thread is stopped.
-_READ_ON_ENTRY = {"floor": "i64", "shared": "ptr", "shared_readers": "ptr"}
 #: A long loop burns fuel faster, so that it is not that much slower to be called endless.
 _INSTRUCTIONS_PER_STEP, _MOST_STEPS = 32, 16
 _CONSTANTS = {"WARP_SZ": C.WARP_SIZE, "nwarpid": 64, "smid": 0, "nsmid": 1}
@@ -47,21 +46,32 @@ class ResumableEmitter(Emitter):
         self.analysis, self.kernel = analysis, kernel
         self.passed, self.frame_bytes = _frame_layout(self.function)
         self.locals: list[ptx.Variable] = []
-        #: For each place that a thread can stop: the block that saves, and the block to go on at.
-        self.stops: list[tuple[Block, str]] = []
+        #: For each place that a thread can stop, the block to go on at.
+        self.stops: list[str] = []
         #: Each label met so far, and how many instructions came before it.
         self.labels: dict[str, int] = {}
         self.lowered = self.last_call = 0
         self.in_run = False
+        #: Known once `text` has been called: whether some way through the function reads a register before writing it.
+        self.may_read_unset = False
 
-    def field(self, name: str, index: int = 0, owner: str = "") -> str:
+    def field(self, name: str, index: int = 0) -> str:
         """A pointer to a field of the thread, or else of the launch."""
-        if hasattr(Thread, name):
-            return self.offset(owner or "%thread", getattr(Thread, name).offset + 4 * index)
-        return self.offset("%launch", getattr(Launch, name).offset + 4 * index)
+        owner, struct = ("%thread", Thread) if hasattr(Thread, name) else ("%launch", Launch)
+        return self.offset(owner, getattr(struct, name).offset + 4 * index)
 
-    def get(self, name: str, type_: str = "i32", index: int = 0, owner: str = "") -> str:
-        return self(f"load {type_}, ptr {self.field(name, index, owner)}")
+    def get(self, name: str, type_: str = "i32", index: int = 0) -> str:
+        return self(f"load {type_}, ptr {self.field(name, index)}")
+
+    def fixed(self, name: str, type_: str = "i32") -> str:
+        """A field that changes only while the thread is stopped."""
+        return self.once(name, lambda: self.get(name, type_))
+
+    def read(self, operand: Operand, type_: str) -> str:
+        if isinstance(operand, ptx.Register) and (constant := self.analysis.constant(operand)):
+            value, given_as = constant
+            return self.cast(self.cast(super().read(value, given_as), given_as, operand.type), operand.type, type_)
+        return super().read(operand, type_)
 
     def put(self, name: str, typed_value: str) -> None:
         self.do(f"store {typed_value}, ptr {self.field(name)}")
@@ -75,12 +85,18 @@ class ResumableEmitter(Emitter):
     def fault(self, kind: int, detail: str = "0") -> None:
         self.runtime("nh_fault", "void", f"i32 {kind}", self.site(), f"i64 {detail}")
 
+    def fault_if(self, condition: str, kind: int, detail: str = "0") -> None:
+        with self.when(condition, rare=True):
+            self.fault(kind, detail)
+
     def abort(self, kind: int) -> None:
         self.fault(kind)
         self.end(f"ret i32 {C.ABORTED}")
 
     def begin(self, statement: ptx.Instruction | ptx.Name) -> None:
         """Also flags each run of instructions as it is entered, which gives the lines that were executed."""
+        if isinstance(statement, ptx.Name) and statement not in self.analysis.branch_targets:
+            return
         super().begin(statement)
         if isinstance(statement, ptx.Name):
             self.labels[statement.text] = self.lowered
@@ -88,19 +104,36 @@ class ResumableEmitter(Emitter):
             return
         self.lowered += 1
         if not self.in_run:
-            self.do(f"store i8 1, ptr {self.offset(self.get('executed', 'ptr'), len(self.kernel.runs))}")
+            self.do(f"store i8 1, ptr {self.offset(self.fixed('executed', 'ptr'), len(self.kernel.runs))}")
             self.kernel.runs.append({})
         self.kernel.runs[-1] |= dict.fromkeys(self.kernel.user_lines(statement))
         self.in_run = statement.opcode not in ("bra", "ret", "exit")
 
     def lane(self) -> str:
-        return self(f"urem i32 {self.get('index')}, {C.WARP_SIZE}")
+        return self.fixed("lane")
+
+    def in_warp(self, name: str, lane: str = "") -> str:
+        """A pointer to a field of the warp; if that is an array, to this lane's or another's share of it."""
+        field = getattr(Warp, name)
+        start = self.offset(self.fixed("warp", "ptr"), field.offset)
+        if field.size < C.WARP_SIZE:
+            return start
+        index = self.cast(lane or self.lane(), "u32", "u64")
+        return self(f"getelementptr [{field.size // C.WARP_SIZE} x i8], ptr {start}, i64 {index}")
+
+    def offer(self, value: str) -> None:
+        """Gives 64 bits to the barrier or warp operation that the thread is about to wait at."""
+        self.do(f"store i64 {value}, ptr {self.in_warp('offered')}")
 
     def snapshot_of(self, lane: str) -> str:
         """What another lane of this warp offered to the warp operation that just ended."""
-        distance = self.cast(self(f"sub i32 {lane}, {self.lane()}"), "s32", "s64")
-        other = self.offset("%thread", self(f"mul i64 {distance}, {ctypes.sizeof(Thread)}"))
-        return self.get("snapshot", "i64", owner=other)
+        return self(f"load i64, ptr {self.in_warp('snapshot', lane)}")
+
+    def note_approximation(self, error: float, relative: bool) -> None:
+        self.kernel.add_approximation(self.instruction, error, relative)
+
+    def is_exact(self) -> str:
+        return self(f"icmp ne i32 {self.fixed('exact')}, 0")
 
     def special(self, name: str) -> tuple[str, str]:
         if name in self.kernel.targets:
@@ -117,6 +150,10 @@ class ResumableEmitter(Emitter):
         if stem.startswith("lanemask_") and (mask := _LANE_MASKS.get(stem.removeprefix("lanemask_"))):
             return self(f"add i32 {self(f'shl i32 {mask[0]}, {self.lane()}')}, {mask[1]}")
         match stem:
+            case "envreg1" | "envreg2":  # the two halves of the address of the word that `grid.sync()` counts in
+                return str(self.kernel.grid_workspace() >> 32 * (stem == "envreg1") & 0xFFFFFFFF)
+            case "total_smem_size":
+                return self.cast(self.get("shared_bytes", "i64"), "u64", "u32")
             case "laneid":
                 return self.lane()
             case "warpid":
@@ -125,9 +162,7 @@ class ResumableEmitter(Emitter):
                 return self.get("dynamic_bytes")
             case _ if stem in _CONSTANTS:
                 return str(_CONSTANTS[stem])
-        raise UnsupportedError(
-            "a cooperative launch, as `grid.sync()` needs," if "envreg" in stem else f"the operand {name}"
-        )
+        raise UnsupportedError(f"the operand {name}")
 
     def address_of(self, variable: ptx.Variable) -> str:
         if variable.space == "local":
@@ -142,23 +177,27 @@ class ResumableEmitter(Emitter):
 
     def parameter(self, variable: ptx.Variable) -> str:
         if variable in self.kernel.parameters:
-            return self.offset(self.get("parameters", "ptr"), self.kernel.parameters[variable])
+            return self.offset(self.fixed("parameters", "ptr"), self.kernel.parameters[variable])
         return self.offset("%frame", self.passed[variable]) if variable in self.passed else self.slot(variable)
 
     def stop(self, state: object, resume_at: str = "") -> None:
         """Hands control to the scheduler. Only registers survive this: other values must be read again."""
         label = resume_at or self.fresh("resume")
-        self.stops.append((self.blocks[-1], label))
+        self.stops.append(label)
         self.do(f"store i32 {len(self.stops)}, ptr %frame")
         self.end(f"ret i32 {state}", label)
         if not resume_at:
-            self.blocks[-1].label = label
+            self.blocks[-1].label, self.held = label, {}
 
-    def wait(self, state: int, mask: str, offered: str = "0") -> None:
-        """Waits at a barrier or a warp operation."""
-        self.put("site", self.site())
-        self.put("mask", f"i32 {mask}")
-        self.put("offered", f"i64 {offered}")
+    def wait(self, state: int, meeting: int, group: str) -> None:
+        """Waits at a barrier or a warp operation, for the threads that pass the same `meeting` and `group`."""
+        site = self.kernel.add_site(self.instruction)
+        by_site = state == C.AT_BARRIER or meeting & C.ALIGNED
+        operation = site if by_site else self.kernel.operation_number(self.instruction)
+        self.put("site", f"i32 {site}")
+        # One store, since the scheduler loads both as one word.
+        awaited = f"or i64 {self.cast(group, 'u32', 'u64')}, {(operation << C.OPERATION_SHIFT | meeting) << 32}"
+        self.put("group", f"i64 {self(awaited)}")
         self.stop(state)
 
     def branch(self, label: str) -> None:
@@ -242,25 +281,17 @@ class ResumableEmitter(Emitter):
     def text(self) -> str:
         """The finished function. Call this once, after the body has been lowered."""
         self._claim_local_memory()
-        restores = self._save_and_restore()
-        targets = " ".join(f"i32 {n}, label %restore{n}" for n in range(1, len(self.stops) + 1))
-        name, linkage = self.function.name, "" if self.function.is_kernel else "internal"
+        homes = self._house_registers()
+        targets = " ".join(f'i32 {n}, label %"{label}"' for n, label in enumerate(self.stops, 1))
+        # A thread often runs only a few instructions between stops, so the kernel saves no registers for its caller.
+        name, linkage = self.function.name, "preserve_nonecc" if self.function.is_kernel else "internal"
         return "\n".join(
             [
                 f'@"{name}.frame_bytes" = private constant i64 {self.frame_bytes}',
                 f'define {linkage} i32 @"{name}"(ptr %launch, ptr %thread, ptr %frame) nounwind {{',
-                *self.prologue(),
-                *(
-                    line
-                    for field, type_ in _READ_ON_ENTRY.items()
-                    for line in (
-                        f"%{field}.at = getelementptr i8, ptr %launch, i64 {getattr(Launch, field).offset}",
-                        f"%{field} = load {type_}, ptr %{field}.at",
-                    )
-                ),
+                *self.prologue(homes),
                 "%resume_point = load i32, ptr %frame",
                 f"switch i32 %resume_point, label %enter [{targets}]",
-                *restores,
                 *self.body(),
                 "}",
             ]
@@ -288,35 +319,34 @@ class ResumableEmitter(Emitter):
             self.put("local_size", f"i64 {self._local_base()}")
         self.end(f"ret i32 {C.RETURNED}")
 
-    def _save_and_restore(self) -> list[str]:
-        live, first, restores = _live_registers(self.blocks), ptx.aligned(self.frame_bytes, 8), []
-        for number, (block, label) in enumerate(self.stops, 1):
-            restores.append(f"restore{number}:")
-            saves, position = [], first
-            for register in sorted(live[label], key=lambda r: (-BITS[r.type], r.name)):
-                type_, slot, name = llvm(register.type), f'%"{register.name}"', f"%{self.fresh('kept')}"
-                place = f"getelementptr i8, ptr %frame, i64 {position}"
-                saves += [f"{name}.to = {place}", f"{name}.out = load {type_}, ptr {slot}"]
-                saves.append(f"store {type_} {name}.out, ptr {name}.to, align 1")
-                restores += [f"{name}.from = {place}", f"{name}.in = load {type_}, ptr {name}.from, align 1"]
-                restores.append(f"store {type_} {name}.in, ptr {slot}")
-                position += max(BITS[register.type] // 8, 1)
-            block.lines[-1:-1] = saves
-            restores.append(f'br label %"{label}"')
-            self.frame_bytes = max(self.frame_bytes, position)
+    def _house_registers(self) -> dict[ptx.Register, str]:
+        """Gives each register that outlives a stop its place in the frame."""
+        bits = {register: 1 << i for i, register in enumerate(self.registers)}
+        live = _live_registers(self.blocks, bits)
+        kept = functools.reduce(operator.or_, (live[label] for label in self.stops), 0)
+        entry = next(block for block in self.blocks if block.label == "enter")
+        homes = {}
+        for register in (register for register, bit in bits.items() if kept & bit):
+            size = max(BITS[register.type] // 8, 1)
+            position = ptx.aligned(self.frame_bytes, size)
+            homes[register], self.frame_bytes = f"getelementptr i8, ptr %frame, i64 {position}", position + size
+            if live["start"] & bits[register]:
+                entry.lines.insert(0, unset(register))
         self.frame_bytes = ptx.aligned(self.frame_bytes, _FRAME_ALIGNMENT)
-        return restores
+        self.may_read_unset = bool(live["start"])
+        return homes
 
 
-def _live_registers(blocks: list[Block]) -> dict[str, set[ptx.Register]]:
-    """For each block, the registers whose values on entry may still be read."""
-    live = {block.label: set(block.reads) for block in blocks}
+def _live_registers(blocks: list[Block], bits: dict[ptx.Register, int]) -> dict[str, int]:
+    """For each block, the bits of the registers whose values on entry may still be read."""
+    live = {block.label: sum(map(bits.__getitem__, block.reads)) for block in blocks}
+    kept = {block.label: ~sum(map(bits.__getitem__, block.writes)) for block in blocks}
     changed = True
     while changed:
         changed = False
         for block in reversed(blocks):
-            known = len(live[block.label])
+            known = live[block.label]
             for successor in block.successors:
-                live[block.label] |= live[successor] - block.writes
-            changed |= len(live[block.label]) > known
+                live[block.label] |= live[successor] & kept[block.label]
+            changed |= live[block.label] != known
     return live

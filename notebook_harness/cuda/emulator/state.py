@@ -23,8 +23,8 @@ def _structs() -> dict[str, Any]:
     return types
 
 
-Access, Allocation, Launch, Meter, Print, Thread = map(
-    _structs().__getitem__, ("Access", "Allocation", "Launch", "Meter", "Print", "Thread")
+Allocation, Block, Cell, Launch, Meter, Print, Product, Thread, Warp = map(
+    _structs().__getitem__, ("Allocation", "Block", "Cell", "Launch", "Meter", "Print", "Product", "Thread", "Warp")
 )
 
 

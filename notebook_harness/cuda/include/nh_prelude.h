@@ -1,16 +1,23 @@
 // What nvcc's standard headers would give device code. NVRTC has none of them.
 #pragma once
 
+// As the host's compiler has it. headers.py makes NVIDIA's headers agree.
+#ifdef __LP64__
+#define NH_INT64 long
+#else
+#define NH_INT64 long long
+#endif
+
 typedef signed char int8_t;
 typedef short int16_t;
 typedef int int32_t;
-typedef long long int64_t;
+typedef NH_INT64 int64_t;
 typedef unsigned char uint8_t;
 typedef unsigned short uint16_t;
 typedef unsigned int uint32_t;
-typedef unsigned long long uint64_t;
-typedef long long intptr_t;
-typedef unsigned long long uintptr_t;
+typedef unsigned NH_INT64 uint64_t;
+typedef int64_t intptr_t;
+typedef uint64_t uintptr_t;
 typedef unsigned int uint;
 typedef unsigned short ushort;
 typedef unsigned long ulong;
@@ -41,7 +48,7 @@ namespace std {}
 #define ULLONG_MAX 0xffffffffffffffffULL
 #define LONG_MAX long(~0UL >> 1)
 #define LONG_MIN (-LONG_MAX - 1)
-#define SIZE_MAX ULLONG_MAX
+#define SIZE_MAX UINT64_MAX
 #define INT8_MAX 127
 #define INT8_MIN (-128)
 #define UINT8_MAX UCHAR_MAX
@@ -51,9 +58,9 @@ namespace std {}
 #define INT32_MAX INT_MAX
 #define INT32_MIN INT_MIN
 #define UINT32_MAX UINT_MAX
-#define INT64_MAX LLONG_MAX
-#define INT64_MIN LLONG_MIN
-#define UINT64_MAX ULLONG_MAX
+#define INT64_MAX 0x7fffffffffffffff
+#define INT64_MIN (-INT64_MAX - 1)
+#define UINT64_MAX 0xffffffffffffffff
 #define M_LN10 2.302585092994046
 #define M_LOG10E 0.4342944819032518
 #define M_PI_2 1.5707963267948966

@@ -58,3 +58,6 @@ template <class nh_T, size_t nh_N, class nh_I> struct nh_parameter<at::nh_access
 template <long long...> struct nh_codes {};
 template <class... nh_T> __device__ nh_codes<nh_parameter<nh_T>::nh_code...> nh_describe(void (*)(nh_T...));
 template <class> __global__ void nh_signature() {}
+
+// layouts.py reads the types of a kernel's parameters from a debug build of this.
+template <class nh_T> __global__ void nh_probe(nh_T nh_kernel) {}

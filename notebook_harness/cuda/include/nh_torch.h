@@ -10,8 +10,12 @@
 #define C10_LAUNCH_BOUNDS_1(threads) __launch_bounds__(threads)
 #define C10_LAUNCH_BOUNDS_2(threads, blocks) __launch_bounds__(threads, blocks)
 #define CUDA_KERNEL_ASSERT(condition) assert(condition)
-#define CUDA_KERNEL_LOOP(i, n) \
-  for (int64_t i = int64_t(blockIdx.x) * blockDim.x + threadIdx.x; i < (n); i += int64_t(blockDim.x) * gridDim.x)
+// As in PyTorch, the count goes on in 64 bits, but the body sees it as `type`.
+#define CUDA_KERNEL_LOOP_TYPE(i, n, type)                                                      \
+  if (int64_t nh_position = int64_t(blockIdx.x) * blockDim.x + threadIdx.x; false) {           \
+  } else                                                                                       \
+    for (type i = nh_position; nh_position < (n); i = nh_position += blockDim.x * gridDim.x)
+#define CUDA_KERNEL_LOOP(i, n) CUDA_KERNEL_LOOP_TYPE(i, n, int)
 
 // As in PyTorch, two of these give another, and one with a float or a double gives that type.
 template <class Storage> struct nh_narrow {

@@ -9,7 +9,7 @@ from notebook_harness.cuda.emulator import device
 from notebook_harness.cuda.launch import Launch
 from notebook_harness.cuda.session import LaunchRecord, Session
 
-WIDTHS = {"pred": 1, "f16x2": 32, "bf16x2": 32, "tf32": 32}
+WIDTHS = {"pred": 1, "f16x2": 32, "bf16x2": 32, "tf32": 32, "e4m3x2": 16, "e5m2x2": 16}
 
 
 def width(type_):
@@ -19,8 +19,8 @@ def width(type_):
 def launch(ptx, entry, *arrays, grid=1, block=1, shared=0):
     parameters = tuple(Parameter(f"p{i}", True, "", 8, 8) for i in range(len(arrays)))
     shape = (grid, 1, 1), (block, 1, 1)
-    with arguments.bound(entry, parameters, arrays) as bound:
-        kernel = Compiled(entry, entry, parameters, ptx, {"ptx": ptx}, {})
+    kernel = Compiled(entry, entry, parameters, ptx, {"ptx": ptx}, {})
+    with arguments.bound(kernel, arrays) as bound:
         device.run(Launch(kernel, *shape, shared, bound), Session(), LaunchRecord(entry, "emulator", "", *shape))
 
 

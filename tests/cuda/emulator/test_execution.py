@@ -95,9 +95,9 @@ def test_a_read_only_array_is_protected():
 
 
 def test_an_unknown_instruction_is_named_and_makes_the_check_incomplete():
-    source = '__global__ void k(float* y) {\n asm volatile("cp.async.wait_all;"); }'
+    source = '__global__ void k(float* y) {\n asm volatile("wgmma.fence.sync.aligned;"); }'
     kernel = nh.Kernel.from_source(source, "k")
     result = nh.validate(lambda x: kernel(x, block=1) or x, [("batch",)])["gpu"]
     assert result.status == "incomplete"
     assert "<source>:2" in result.message
-    assert "cp.async.wait_all" in result.message
+    assert "wgmma.fence" in result.message

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import notebook_harness as nh
 from notebook_harness.cuda import session
-from notebook_harness.cuda.emulator import device
+from notebook_harness.cuda.emulator import loading
 from notebook_harness.cuda.emulator.instructions.table import TABLE
 from tests.cuda.emulator.harness import execute, launch
 
@@ -40,7 +40,7 @@ LOOP = "__global__ void k(volatile int* y) { for (unsigned i = 0; i != 1; i += 2
 @pytest.fixture(scope="module", autouse=True)
 def _short_patience():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(device, "_STEPS", 2**18)
+        patch.setattr(loading, "_STEPS", 2**18)
         yield
 
 
@@ -157,10 +157,10 @@ def test_a_huge_launch_is_refused(grid, block):
 
 
 def test_ctrl_c_stops_a_launch(monkeypatch):
-    monkeypatch.setattr(device, "_STEPS", 2**33)
+    monkeypatch.setattr(loading, "_STEPS", 2**33)
     kernel, y = nh.Kernel.from_source(LOOP, "k"), np.zeros(1, np.int32)
     with pytest.raises(nh.KernelError, match="out-of-bounds"), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(device, "_STEPS", 2**18)
+        patch.setattr(loading, "_STEPS", 2**18)
         kernel(y[:0], block=1)  # compiles it
     previous, start = signal.signal(signal.SIGVTALRM, signal.default_int_handler), time.process_time()
     try:
@@ -173,7 +173,7 @@ def test_ctrl_c_stops_a_launch(monkeypatch):
 
 
 def test_a_validation_is_quick_to_call_the_same_loop_endless_again(monkeypatch):
-    monkeypatch.setattr(device, "_STEPS", 2**23)
+    monkeypatch.setattr(loading, "_STEPS", 2**23)
     kernel, reached = nh.Kernel.from_source(LOOP, "k"), np.zeros((2, 1), np.int32)
     with session.using(log=[]):
         for y in reached:

@@ -6,9 +6,11 @@ import operator
 import re
 from functools import partial, reduce
 
+import ml_dtypes
 import numpy as np
 import pytest
 
+from notebook_harness.cuda.emulator import jit
 from notebook_harness.cuda.emulator.instructions.table import TABLE, as_markdown
 from tests.cuda.emulator import models as m
 from tests.cuda.emulator.harness import execute, width
@@ -216,6 +218,22 @@ case("cvt.rz.bf16x2.f32", "bf16x2", ["f32"] * 2, lambda a, b: (m.rounded(b, "bf1
 TF32 = {1 + 2**-11: 1 + 2**-10, -1 - 2**-11: -1 - 2**-10, 1 + 2**-12: 1.0, math.inf: math.inf}
 case("cvt.rna.tf32.f32", "f32", [("f32", list(TF32))], TF32.get)
 case("div.approx.f32", "f32", [("f32", [3.0, math.inf]), ("f32", [2.0**127])], lambda a, b: a * 0)
+same("szext.clamp.s32", 2, lambda a, b: m.wrap(a, f"s{min(b % 2**32, 32)}") if b else 0)
+same("szext.wrap.u32", 2, lambda a, b: a % 2 ** (b % 32))
+case("cvt.pack.sat.s16.s32", "u32", ["s32"] * 2, lambda a, b: m.saturate(a, "s16") << 16 | m.saturate(b, "s16") % 2**16)
+case(
+    "cvt.pack.sat.u4.s32.b32",
+    "u32",
+    ["s32"] * 3,
+    lambda a, b, c: c << 8 | m.saturate(a, "u4") << 4 | m.saturate(b, "u4"),
+)
+for type_ in ("f32", "f16x2"):
+    real(
+        f"max.xorsign.abs.{type_}",
+        2,
+        lambda a, b: math.copysign(m.extreme("max", "", abs(a), abs(b)), math.copysign(1, a) * math.copysign(1, b)),
+    )
+case("cvt.rn.satfinite.f16.f32", "f16", ["f32"], lambda a: m.rounded(float(np.clip(a, -65504, 65504)), "f16"))
 for name, holds in {
     "finite": math.isfinite,
     "infinite": math.isinf,
@@ -226,13 +244,20 @@ for name, holds in {
 }.items():
     case(f"testp.{name}.f32", "pred", ["f32"], holds)
 
+#: The function, the range to try, and the ISA's bound: an absolute error plus a relative one.
 APPROXIMATE = {
-    "ex2": np.exp2,
-    "lg2": np.log2,
-    "sin": np.sin,
-    "cos": np.cos,
-    "tanh": np.tanh,
-    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "ex2.approx.f32": (np.exp2, (-126, 127), 0, 2**-23),  # half of it, for the sake of expf
+    "lg2.approx.f32": (np.log2, (0.5, 2), 2**-22, 0),
+    "lg2.approx.ftz.f32": (np.log2, (2, 1e9), 0, 2**-22),
+    "sin.approx.f32": (np.sin, (-6.28, 6.28), 2**-20.5, 0),
+    "cos.approx.f32": (np.cos, (-314, 314), 2**-14.7, 0),
+    "tanh.approx.f32": (np.tanh, (-4, 4), 0, 2**-11),
+    "rcp.approx.f32": (np.reciprocal, (0.1, 9), 0, 2**-23),
+    "sqrt.approx.f32": (np.sqrt, (0.1, 9), 0, 2**-23),
+    "rsqrt.approx.f32": (lambda x: 1 / np.sqrt(x), (0.1, 9), 0, 2**-22.9),
+    "div.full.f32 %d, 0f40400000, %a0;": (lambda x: 3 / x, (0.1, 9), 0, 2**-22),
+    "ex2.approx.f16": (np.exp2, (-13, 15), 0, 2**-9.9),
+    "tanh.approx.f16": (np.tanh, (-4, 4), 2**-10.987, 0),
 }
 LANES = [value % 2**32 for value in (m.edges("s32") * 3)[:32]]
 SIGNED = [m.wrap(value, "s32") for value in LANES]
@@ -284,17 +309,61 @@ def test_an_instruction_matches_its_model(family):
     assert not wrong, "\n".join(wrong)
 
 
-@pytest.mark.parametrize(
-    ("name", "type_"), [*((name, "f32") for name in APPROXIMATE), ("rsqrt", "f64"), ("ex2", "f16"), ("tanh", "f16")]
-)
-def test_an_approximation_is_within_two_ulps(name, type_):
-    values, dtype = m.edges(type_), m.DTYPES[type_]
-    got = execute(f"{name}.approx.{type_} %d, %a0;", type_, [type_], [[m.encode(v, type_)] for v in values])
+def approximated(code, values):
+    dtype = np.dtype(np.float16 if "f16" in code else np.float32)
+    type_, values = f"f{8 * dtype.itemsize}", np.array(values, dtype)
+    got = execute(code if ";" in code else f"{code} %d, %a0;", type_, [type_], [[m.encode(v, type_)] for v in values])
+    return values.astype(float), np.array(got, f"u{dtype.itemsize}").view(dtype).astype(float)
+
+
+@pytest.mark.parametrize("code", APPROXIMATE)
+def test_an_approximation_uses_much_of_its_bound_and_no_more(code):
+    function, limits, absolute, relative = APPROXIMATE[code]
+    x, got = approximated(code, np.random.default_rng(0).uniform(*limits, 2000))
+    assert 0.45 < np.max(np.abs(got - function(x)) / (absolute + relative * np.abs(function(x)))) <= 1
+
+
+@pytest.mark.parametrize("code", APPROXIMATE)
+def test_an_approximation_keeps_what_is_exact(code):
+    x, got = approximated(code, [0, -0.0, 1, 4, -140, 200, np.inf, -np.inf, np.nan])
     with np.errstate(all="ignore"):
-        expected = APPROXIMATE[name](np.array(values)).astype(dtype)
-    np.testing.assert_allclose(
-        np.array(got, f"u{width(type_) // 8}").view(dtype), expected, rtol=2 * np.finfo(dtype).eps
+        expected = APPROXIMATE[code][0](x).astype(np.float16 if "f16" in code else np.float32).astype(float)
+    exact = ~np.isfinite(expected) | (np.abs(np.frexp(expected)[0]) <= 0.5)
+    np.testing.assert_array_equal(got[exact], expected[exact])
+
+
+@pytest.mark.parametrize("mode", MODES[1:])
+def test_a_directed_fma_on_a_host_with_no_special_instructions(mode, monkeypatch):
+    monkeypatch.setattr(jit, "host_has", lambda _: False)
+    rows = np.random.default_rng(0).standard_normal((300, 3), np.float32).tolist()
+    rows += itertools.product(m.edges("f32")[:6], repeat=3)
+    code = f"/* cached apart */ fma.{mode}.f32 %d, %a0, %a1, %a2;"
+    got = execute(code, "f32", ["f32"] * 3, [[m.encode(v, "f32") for v in row] for row in rows])
+    assert got == [m.encode(m.arithmetic("fma", mode, "f32", *row), "f32") for row in rows]
+
+
+@pytest.mark.parametrize(("type_", "dtype"), [("e4m3x2", ml_dtypes.float8_e4m3fn), ("e5m2x2", ml_dtypes.float8_e5m2)])
+def test_float8_conversions(type_, dtype):
+    """Every float8, each value halfway between two and its neighbours, and what is out of range."""
+    every = np.arange(256, dtype=np.uint8).view(dtype).astype(np.float32)
+    halves = execute(
+        f"cvt.rn.f16x2.{type_} %d, %a0;", "f16x2", [type_], [[byte << 8 | 255 - byte] for byte in range(256)]
     )
+    np.testing.assert_array_equal(np.array(halves, "u4").view("f2").reshape(-1, 2), np.stack([every[::-1], every], 1))
+    finite = np.unique(every[np.isfinite(every)])
+    ties = (finite[1:] + finite[:-1]) / 2
+    x = np.concatenate(
+        [every, ties, *(np.nextafter(ties, end) for end in (-np.inf, np.inf)), [1e9, -np.inf, 1e-30]], dtype="f4"
+    )
+    for source, flag in (("f32", ""), ("f32", ".relu"), ("f16x2", "")):
+        with np.errstate(over="ignore"):
+            given = x if source == "f32" else x.astype("f2")
+        pairs = np.stack([given[::-1], given], 1)
+        rows = pairs.view("u4")[:, ::-1].tolist()
+        operands = ", ".join(f"%a{i}" for i in range(len(rows[0])))
+        got = execute(f"cvt.rn.satfinite{flag}.{type_}.{source} %d, {operands};", type_, [source] * len(rows[0]), rows)
+        expected = np.clip(pairs.astype("f4"), 0 if flag else finite[0], finite[-1]).astype(dtype).astype("f4")
+        np.testing.assert_array_equal(np.array(got, "u2").view(dtype).reshape(-1, 2).astype("f4"), expected)
 
 
 @pytest.mark.parametrize("code", WARP)
@@ -303,9 +372,10 @@ def test_a_warp_operation(code):
 
 
 def test_no_instruction_goes_untested():
-    code = " ".join([*WARP, *(row[0] for rows in CASES.values() for row in rows)])
+    code = " ".join([*WARP, *APPROXIMATE, *(row[0] for rows in CASES.values() for row in rows)])
     in_whole_kernels = {"bra", "call", "ret", "exit", "trap", "brkpt"}
-    assert set(TABLE) - set(re.findall(r"(\w+)\.", code)) - set(APPROXIMATE) == in_whole_kernels
+    in_their_own_files = {"mma", "wmma", "ldmatrix", "movmatrix", "cp", "mbarrier", "createpolicy"}
+    assert set(TABLE) - set(re.findall(r"(\w+)\.", code)) == in_whole_kernels | in_their_own_files
 
 
 def test_the_docs_list_the_table(root):

@@ -34,6 +34,7 @@ RIGHT = {
         __threadfence(); __syncthreads();
         if (t == 0) last = atomicInc((unsigned*)y + 1, 99) == 3;
         __syncthreads();
+        if (last) __threadfence();
         if (last && t < 32) atomicAdd(y, y[8 + t]);
         if (last && t == 5) y[1] = 0;""",
         [4 * 28, 0],
@@ -91,6 +92,58 @@ RIGHT = {
         if (t == 0) assert(atomicAdd(y, sum + own[x[1]]) < 52);""",
         [52],
     ),
+    "a flag that one thread waits for, and a shuffle passes on": (
+        """if (blockIdx.x == 3 && t == 0) { y[2] = 5; __threadfence(); atomicExch(y + 1, 1); }
+        if (blockIdx.x || t >= 32) return;
+        int seen = 0;
+        while (t == 0 && !(seen = atomicOr(y + 1, 0))) {}
+        if (__shfl_sync(~0u, seen, 0)) { __threadfence(); atomicAdd(y, y[2]); }""",
+        [160],
+    ),
+    "order through a chain of flags": (
+        """if (t) return;
+        if (blockIdx.x) { while (!*(volatile int*)(y + blockIdx.x)) {} __threadfence(); } else y[9] = 6;
+        if (blockIdx.x == 3) y[0] = y[9]; else { __threadfence(); *(volatile int*)(y + blockIdx.x + 1) = 1; }""",
+        [6],
+    ),
+    "a ticket lock, whose holder counts on with a volatile": (
+        """if (t % 32) return;
+        volatile int* serving = y + 2;
+        for (int mine = atomicAdd(y + 1, 1); *serving != mine;) {}
+        __threadfence(); y[0] += 1; __threadfence();
+        *serving = *serving + 1;""",
+        [8, 8, 8],
+    ),
+    "two threads that take turns at one flag": (
+        """volatile int* turn = y + 1;
+        if (t || blockIdx.x > 1) return;
+        for (int i = 0; i < 3; ++i) {
+          while (*turn != blockIdx.x) {}
+          __threadfence(); y[0] = 2 * y[0] + blockIdx.x; __threadfence();
+          *turn = !blockIdx.x;
+        }""",
+        [21],
+    ),
+    "a flag that anyone may raise, and one thread's progress that all watch": (
+        """volatile int* v = y;
+        if (!v[0] && x[t] > 5) v[0] = 1;
+        if (t + blockIdx.x == 0) v[1] = v[1] + 4; else atomicMin(y + 2, v[1]);""",
+        [1, 4],
+    ),
+    "each warp at a barrier of its own, by the same name": (
+        """__shared__ int s[64]; s[t] = t; asm volatile("bar.sync 1, 32;" ::: "memory"); atomicAdd(y, s[t ^ 31]);""",
+        [4 * 63 * 32],
+    ),
+    "variables that are unset, and dropped": (
+        """struct { int a; char b; } padded, copies[2]; int chosen, items[4];
+        padded.a = 1, padded.b = 2; copies[t % 2] = padded;
+        if (t % 32 == 0) chosen = 3;
+        chosen = __shfl_sync(~0u, chosen, 0);
+        for (int i = 0; i < 4; ++i) if (i < x[2]) items[i] = x[i];
+        for (int i = 0; i < 4; ++i) items[i] = items[i] > 0 ? 2 * items[i] : 0;
+        if (t == 1) atomicAdd(y, chosen + items[1] + copies[t % 2].b);""",
+        [28],
+    ),
     "threads that leave early": ("if (t > 40) return; __syncthreads(); __syncwarp(); atomicAdd(y, 1);", [164]),
 }
 
@@ -113,6 +166,24 @@ def test_no_false_alarm(name):
             1,
         ),
         ("if (t > 15) return; y[t] = __shfl_xor_sync(0xffff, t, 16);", "shuffle from an inactive lane", -1),
+        (
+            "float v = x[t] / 7.f; v = fmaf(v, v, __shfl_xor_sync(~0u, v * v, 2)); v += __shfl_xor_sync(~0u, v, 1);"
+            "if (t > 3 && t < 8) *(float*)(y + 1) = v;",
+            "racing writes of the same value to global memory",
+            0,
+        ),
+        ("*(volatile int*)y = t;", "racing volatile writes to global memory", 63),
+        ("y[t] = __ldg(y + t) + 2;", "write to what __ldg has read", 2),
+        (
+            "int v = __shfl_xor_sync(~0u, y[t ^ 1], 2); y[t] = v + 3;",
+            "write after another lane's read of global memory",
+            3,
+        ),
+        (
+            "if (t < 2) { y[2 + t] = 4; __threadfence(); if (atomicAdd(y + 1, 1)) y[0] = y[3 - t]; }",
+            "flag with no fence after it",
+            4,
+        ),
     ],
 )
 def test_a_warning_raises_nothing(body, message, first):
@@ -155,23 +226,49 @@ def test_library_atomics_managed_variables_and_the_grid_group():
     assert run(body, prelude, grid=2)[0] == 127 * 128
 
 
-@pytest.mark.parametrize(
-    ("header", "body", "named"),
-    [
-        (
-            "mma.h",
-            "using namespace nvcuda::wmma; fragment<accumulator, 16, 16, 16, int> c; fill_fragment(c, 0);"
-            "store_matrix_sync(y, c, 16, mem_row_major);",
-            "wmma.store",
-        ),
-        ("cuda_pipeline_primitives.h", "__shared__ int s; __pipeline_memcpy_async(&s, x, 4);", "cp.async"),
-        ("cooperative_groups.h", "cooperative_groups::this_grid().sync();", "cooperative launch"),
-        ("stdlib.h", "*(void**)y = malloc(4);", "malloc"),
-    ],
-)
-def test_what_the_emulator_lacks_is_named(header, body, named):
-    with pytest.raises(nh.IncompleteError, match=rf"<source>:3: .*{named}"):
-        run(body, f"#include <{header}>")
+def test_a_kernel_is_told_of_all_that_it_lacks_at_once():
+    body = """*(void**)y = malloc(4);
+    asm volatile("wgmma.fence.sync.aligned; wgmma.fence.sync.aligned;");
+    asm volatile("mov.u32 %0, %%clusterid.x; barrier.cluster.arrive;" : "=r"(y[2]));"""
+    with pytest.raises(nh.IncompleteError) as caught:
+        run(body)
+    assert str(caught.value).splitlines() == [
+        "<source>:3: the emulator does not support the function malloc in `call.uni`",
+        "<source>:4: nor the instruction `wgmma.fence.sync.aligned`",
+        "<source>:5: nor the operand %clusterid.x in `mov.u32`",
+        "<source>:5: nor the instruction `barrier.cluster.arrive`",
+    ]
+
+
+def test_a_cause_comes_before_its_consequences():
+    with pytest.raises(nh.KernelError) as caught:
+        run("if (t < 20) y[16 * blockIdx.x + t] = t + 1;\nassert(blockIdx.x < 3 || t < 63);", grid=4)
+    assert [fault.kind for fault in caught.value.faults] == ["out of bounds", "race", "failed assert"]
+
+
+def test_a_tolerant_session_gets_the_results_of_a_launch_that_ends():
+    with session.using(tolerant=True, log=[]) as now:
+        assert run("y[t / 2] = t;")[1] == 3
+        with pytest.raises(nh.KernelError, match="trap"):
+            run("__trap();")
+    assert [(record.ran, record.faults[0].kind) for record in now.log] == [(True, "race"), (False, "trap")]
+
+
+@pytest.mark.parametrize(("lanes", "reaches"), [(1, False), (16, True)])
+def test_an_inactive_lanes_value_is_followed_to_the_output(lanes, reaches):
+    body = "if (t > 15) return; int v = __shfl_down_sync(0xffff, t, 1);\nif (t < x[0]) y[t] = v;"
+    with session.using(log=[]) as now:
+        run(body, x=LANES + lanes)
+    (warning,) = now.log[0].warnings
+    assert (warning.places, warning.reaches_output) == (("<source>:3",), reaches)
+    assert ("reaches element 15 of y" in str(warning)) == reaches
+
+
+def test_a_variable_that_only_some_data_leaves_unset():
+    body = "int v; if (x[t] >= 0) v = 1;\ny[t] = v;"
+    assert run(body).all()
+    with pytest.raises(nh.KernelError, match=r"never set in k\n  <source>:4  thread 0 .*\n  it reaches element 0 of y"):
+        run(body, x=LANES - 1)
 
 
 def test_virtual_functions():

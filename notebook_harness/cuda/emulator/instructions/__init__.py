@@ -1,17 +1,18 @@
 """The instruction set, one file per family. Importing a family adds its rows to the table."""
 
-from contextlib import nullcontext
-
 from notebook_harness.cuda.emulator import ptx
 from notebook_harness.cuda.emulator.emitter import Emitter
 from notebook_harness.cuda.emulator.instructions import (  # noqa: F401
+    approximate,
     bits,
     comparison,
     control,
     conversion,
+    copies,
     floating,
     half,
     integer,
+    matrix,
     memory,
     synchronisation,
     warp,
@@ -19,14 +20,18 @@ from notebook_harness.cuda.emulator.instructions import (  # noqa: F401
 from notebook_harness.cuda.emulator.instructions.table import find
 
 
-def lower_body(emit: Emitter) -> None:
+def lower_body(emit: Emitter) -> list[tuple[ptx.Instruction, str]]:
+    """Gives each instruction that can't be lowered, with what is wrong if that is not the instruction as a whole."""
+    lacking = []
     for statement in emit.function.body or ():
         emit.begin(statement)
         if isinstance(statement, ptx.Name):
             continue
         try:
-            with emit.when(emit.read(statement.guard, "pred")) if statement.guard else nullcontext():
-                find(statement).lower(emit, statement)
-        except (LookupError, ValueError, TypeError) as error:
-            raise ptx.UnsupportedError("these operands") from error
+            emit.execute(find(statement).lower, statement)
+        except ptx.UnsupportedError as error:
+            lacking.append((statement, str(error)))
+        except (LookupError, ValueError, TypeError):
+            lacking.append((statement, "these operands"))
     emit.leave()
+    return lacking

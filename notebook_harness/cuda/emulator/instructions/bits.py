@@ -55,6 +55,16 @@ def bit_mask(emit: Emitter, op: Instruction) -> None:
     emit.result(_shift(emit, "shl", "b32", _low_ones(emit, "b32", length), start))
 
 
+@define("szext", "u32 s32", "clamp wrap")
+def extend_field(emit: Emitter, op: Instruction) -> None:
+    value, length = emit.sources("b32")
+    length = emit(f"and i32 {length}, {31 if 'wrap' in op.flags else -1}")
+    spare = emit.intrinsic("usub.sat", "u32", "32", length)
+    emit.result(
+        _shift(emit, "ashr" if op.type == "s32" else "lshr", "b32", _shift(emit, "shl", "b32", value, spare), spare)
+    )
+
+
 @define("fns", "b32")
 def find_nth_set(emit: Emitter, op: Instruction) -> None:
     """Searches up from the base for a positive count, and down for a negative one. A count of 0 tests the base."""

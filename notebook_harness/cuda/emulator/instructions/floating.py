@@ -1,12 +1,14 @@
-"""Float arithmetic. `.approx` forms use the host's maths, so their last bits differ from a GPU's."""
+"""Float arithmetic."""
 
+from notebook_harness.cuda.emulator import jit
 from notebook_harness.cuda.emulator.emitter import Emitter, llvm, real
-from notebook_harness.cuda.emulator.instructions.rounding import DIRECTED, narrow, on_host, two_sum
+from notebook_harness.cuda.emulator.instructions.rounding import DIRECTED, narrow, narrow_quickly, on_host, two_sum
 from notebook_harness.cuda.emulator.instructions.table import FLOATS, define
 from notebook_harness.cuda.emulator.ptx import Instruction
 
 SMALLEST_NORMAL = {"f16": 2.0**-14, "bf16": 2.0**-126, "f32": 2.0**-126, "f64": 2.0**-1022}
 _FUNCTIONS = {"sqrt": "sqrt", "abs": "fabs", "ex2": "exp2", "lg2": "log2", "sin": "sin", "cos": "cos"}
+_AVX512_MODES = {"rm": 9, "rp": 10, "rz": 11}
 # Masks for llvm.is.fpclass. PTX counts zeros as normal.
 _CLASSES = {"finite": 0x1F8, "infinite": 0x204, "number": 0x3FC, "notanumber": 0x3, "normal": 0x168, "subnormal": 0x90}
 
@@ -35,6 +37,18 @@ def flops(op: Instruction) -> int:
     return 0 if op.opcode in ("abs", "neg") else 2 if op.opcode in ("fma", "mad") else 1
 
 
+def _extreme(emit: Emitter, op: Instruction, type_: str, a: str, b: str) -> str:
+    name = f"{op.opcode}imum" + ("" if "NaN" in op.flags else "num")
+    if "xorsign" not in op.flags:
+        plain = emit.select(emit(f"fcmp {'olt' if op.opcode == 'min' else 'ogt'} {llvm(type_)} {a}, {b}"), type_, a, b)
+        return emit.usually(
+            plain, type_, emit(f"fcmp ueq {llvm(type_)} {a}, {b}"), lambda: emit.intrinsic(name, type_, a, b)
+        )
+    size = emit.intrinsic(name, type_, *(emit.intrinsic("fabs", type_, value) for value in (a, b)))
+    signs = emit(f"xor i32 {emit.cast(a, type_, 'b32')}, {emit.cast(b, type_, 'b32')}")
+    return emit.intrinsic("copysign", type_, size, emit.cast(signs, "b32", type_))
+
+
 def evaluate(emit: Emitter, op: Instruction, type_: str, values: list[str]) -> str:
     """The instruction's operation, rounded to nearest."""
     match op.opcode:
@@ -43,14 +57,14 @@ def evaluate(emit: Emitter, op: Instruction, type_: str, values: list[str]) -> s
         case "fma" | "mad":
             return emit.intrinsic("fma", type_, *values)
         case "min" | "max":  # a NaN loses to a number unless .NaN is given, and -0 is below +0
-            return emit.intrinsic(f"{op.opcode}imum" + ("" if "NaN" in op.flags else "num"), type_, *values)
+            return _extreme(emit, op, type_, *values)
         case "neg":
             return emit(f"fneg {llvm(type_)} {values[0]}")
         case "rcp" | "rsqrt":
             divisor = values[0] if op.opcode == "rcp" else emit.intrinsic("sqrt", type_, *values)
             return emit(f"fdiv {llvm(type_)} {real(1)}, {divisor}")
         case "tanh":
-            return emit.call("tanhf", "float", f"float {values[0]}")
+            return emit.call("tanh", "double", f"double {values[0]}")
     return emit.intrinsic(_FUNCTIONS[op.opcode], type_, *values)
 
 
@@ -58,7 +72,12 @@ def _directed(emit: Emitter, op: Instruction, values: list[str], mode: str) -> s
     if op.type == "f64" or op.opcode in ("div", "rcp", "sqrt"):
         name = {"rcp": "fdiv", "sqrt": "sqrt", "fma": "fma", "mad": "fma"}.get(op.opcode, f"f{op.opcode}")
         return on_host(emit, name, mode, op.type, op.type, *[real(1)] * (op.opcode == "rcp"), *values)
-    # `expf` needs this case, so it has a faster way: a product of floats is exact in double.
+    # `expf` needs this case, so it has faster ways. AVX-512 has the very instruction.
+    if len(values) == 3 and jit.host_has("avx512f"):
+        return emit.call(
+            "llvm.x86.avx512.vfmadd.f32", "float", *(f"float {v}" for v in values), f"i32 {_AVX512_MODES[mode]}"
+        )
+    # A product of floats is exact in double.
     a, b, *rest = (emit(f"fpext float {value} to double") for value in values)
     if op.opcode == "mul":
         return narrow(emit, emit(f"fmul double {a}, {b}"), mode)
@@ -66,27 +85,25 @@ def _directed(emit: Emitter, op: Instruction, values: list[str], mode: str) -> s
         b = emit(f"fneg double {b}")
     if rest:
         a, b = emit(f"fmul double {a}, {b}"), rest[0]
-    total, remainder = two_sum(emit, a, b)
-    if mode == "rm":  # an exact cancellation gives -0 in this mode alone
-        opposite = emit(f"fsub double {emit(f'fneg double {a}')}, {b}")
-        total = emit.cast(emit(f"xor i64 {emit.cast(opposite, 'f64', 'b64')}, {-(2**63)}"), "b64", "f64")
-    return narrow(emit, total, mode, remainder)
+
+    def with_remainder() -> str:
+        total, remainder = two_sum(emit, a, b)
+        if mode == "rm":  # an exact cancellation gives -0 in this mode alone
+            opposite = emit(f"fsub double {emit(f'fneg double {a}')}, {b}")
+            total = emit.cast(emit(f"xor i64 {emit.cast(opposite, 'f64', 'b64')}, {-(2**63)}"), "b64", "f64")
+        return narrow(emit, total, mode, remainder)
+
+    return narrow_quickly(emit, emit(f"fadd double {a}, {b}"), mode, with_remainder)
 
 
 @define("add sub mul fma mad", FLOATS, f"rn {DIRECTED} ftz sat")
-@define("div", FLOATS, f"rn {DIRECTED} approx full ftz")
-@define("sqrt rcp", FLOATS, f"rn {DIRECTED} approx ftz")
-@define("rsqrt", FLOATS, "approx ftz")
-@define("ex2 lg2 sin cos tanh", "f32", "approx ftz")
+@define("div sqrt rcp", FLOATS, f"rn {DIRECTED} ftz")
+@define("rcp rsqrt", "f64", "approx ftz")
 @define("abs neg", FLOATS, "ftz")
-@define("min max", FLOATS, "ftz NaN")
+@define("min max", "f32", "ftz NaN xorsign abs")
+@define("min max", "f64")
 def arithmetic(emit: Emitter, op: Instruction) -> None:
     values = [flush(emit, op, value, op.type) for value in emit.sources(op.type)]
-    if op.opcode == "div" and "approx" in op.flags:  # it multiplies by a reciprocal, which underflows to zero
-        huge = emit(f"fcmp ogt {llvm(op.type)} {emit.intrinsic('fabs', op.type, values[1])}, {real(2.0**126)}")
-        values[1] = emit.select(
-            huge, op.type, emit.intrinsic("copysign", op.type, real(float("inf")), values[1]), values[1]
-        )
     mode = op.pick(DIRECTED)
     value = _directed(emit, op, values, mode) if mode else evaluate(emit, op, op.type, values)
     emit.count(flops(op))

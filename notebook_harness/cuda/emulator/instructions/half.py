@@ -30,8 +30,7 @@ def pack(emit: Emitter, parts: list[str], single: str) -> str:
 @define("add sub mul", "f16 f16x2", "rn ftz sat")
 @define("fma", HALVES, "rn ftz sat relu")
 @define("abs neg", HALVES, "ftz")
-@define("min max", HALVES, "ftz NaN")
-@define("ex2 tanh", "f16 f16x2", "approx")
+@define("min max", HALVES, "ftz NaN xorsign abs")
 def arithmetic(emit: Emitter, op: Instruction) -> None:
     single, results = op.type.removesuffix("x2"), []
     for values in zip(*(unpack(emit, op, value, op.type) for value in emit.sources(op.type)), strict=True):

@@ -14,7 +14,8 @@ _SPACES = "global shared local const param"
 _VALUES = f"{BYTES} {INTEGERS} {WORDS} {FLOATS} b128"
 _ORDERING = "weak volatile relaxed acquire release acq_rel cta gpu sys"
 _EVICTION = "L1::evict_first L1::evict_last L1::evict_normal L1::evict_unchanged L1::no_allocate"
-_CACHE_HINTS = f"nc ca cg cs lu cv wb wt {_EVICTION} L2::64B L2::128B L2::256B"
+_PRIORITIES = "L2::evict_first L2::evict_last L2::evict_normal L2::evict_unchanged"
+_CACHE_HINTS = f"nc ca cg cs lu cv wb wt {_EVICTION} L2::cache_hint L2::64B L2::128B L2::256B"
 _UPDATES = "add min max and or xor exch cas inc dec"
 
 
@@ -57,6 +58,12 @@ def prefetch(emit: Emitter, op: Instruction) -> None:
     """A hint, which may have any address."""
 
 
+@define("createpolicy", "b64", f"fractional range global {_PRIORITIES}")
+def cache_policy(emit: Emitter, op: Instruction) -> None:
+    """An opaque hint, for `.L2::cache_hint`."""
+    emit.result("0")
+
+
 def _elements(op: Instruction, operand: Operand) -> tuple[Operand, ...]:
     if len(items(operand)) * BITS[op.type] != 8 * op.access_size:
         raise UnsupportedError("this many elements")
@@ -72,18 +79,20 @@ def load(emit: Emitter, op: Instruction) -> None:
 
 @define("st", _VALUES, f"{_SPACES} v2 v4 {_ORDERING} {_CACHE_HINTS}")
 def store(emit: Emitter, op: Instruction) -> None:
+    if op.pick("volatile relaxed release") and isinstance(emit, ThreadEmitter) and emit.analysis.claims_flag(op):
+        emit.stop(C.GIVING_WAY)  # on a GPU, every thread that was polling may have seen the same value
     values = tuple(emit.read(source, op.type) for source in _elements(op, op.operands[1]))
     size, pointer = BITS[op.type] // 8, emit.access(op.operands[0], "write", values)
     for i, value in enumerate(values):
         emit.do(f"store {llvm(op.type)} {value}, ptr {emit.offset(pointer, i * size)}, align 1")
 
 
-@define("atom red", "s32 u32 s64 u64", f"global shared add min max inc dec {_ORDERING}")
-@define("atom red", WORDS, f"global shared and or xor exch cas {_ORDERING}")
-@define("atom red", FLOATS, f"global shared add {_ORDERING}")
-@define("atom red", "f16 f16x2", f"global shared add noftz {_ORDERING}")
+@define("atom red", "s32 u32 s64 u64", f"global shared add min max inc dec L2::cache_hint {_ORDERING}")
+@define("atom red", WORDS, f"global shared and or xor exch cas L2::cache_hint {_ORDERING}")
+@define("atom red", FLOATS, f"global shared add L2::cache_hint {_ORDERING}")
+@define("atom red", "f16 f16x2", f"global shared add noftz L2::cache_hint {_ORDERING}")
 def atomic(emit: Emitter, op: Instruction) -> None:
-    address, *operands = op.operands[op.opcode == "atom" :]
+    address, *operands = op.operands[op.opcode == "atom" : -1 if "L2::cache_hint" in op.flags else None]
     pointer = emit.access(address, "update")
     old = emit(f"load {llvm(op.type)}, ptr {pointer}, align 1")
     new = _updated(emit, op, old, *(emit.read(operand, op.type) for operand in operands))

@@ -1,5 +1,7 @@
 """Rounding that LLVM has no plain instruction for: the directed modes, and the 16-bit formats."""
 
+from collections.abc import Callable
+
 from notebook_harness.cuda.emulator.emitter import Emitter, llvm, real
 from notebook_harness.cuda.emulator.ptx import BITS
 
@@ -58,6 +60,21 @@ def narrow(emit: Emitter, value: str, mode: str, remainder: str = "") -> str:
     nearest = emit(f"fptrunc double {value} to float")
     gap = emit(f"fsub double {value}, {emit(f'fpext float {nearest} to double')}")
     return _corrected(emit, nearest, "f32", emit(f"fadd double {gap}, {remainder}") if remainder else gap, mode)
+
+
+def narrow_quickly(emit: Emitter, value: str, mode: str, otherwise: Callable[[], str]) -> str:
+    """Rounds a double, itself rounded to nearest, in a directed mode. Between two normal floats, that rounding did no
+    harm, and cutting off bits is enough. `otherwise` is for the rest."""
+    bits, step = emit.cast(value, "f64", "b64"), 1 << 29
+    cut = emit(f"and i64 {bits}, {-step}")
+    result = cut
+    if mode != "rz":
+        outwards = emit(f"icmp {'slt' if mode == 'rm' else 'sge'} i64 {bits}, 0")
+        result = emit(f"add i64 {cut}, {emit.select(outwards, 'b64', step, 0)}")
+    exponent = emit(f"and i64 {emit(f'lshr i64 {bits}, 52')}, 2047")
+    is_extreme = emit(f"icmp ugt i64 {emit(f'sub i64 {exponent}, {1023 - 126}')}, {126 + 126}")
+    in_doubt = emit(f"or i1 {is_extreme}, {emit(f'icmp eq i64 {cut}, {bits}')}")
+    return emit.usually(emit(f"fptrunc double {emit.cast(result, 'b64', 'f64')} to float"), "f32", in_doubt, otherwise)
 
 
 def widen(emit: Emitter, value: str, type_: str) -> str:

@@ -23,17 +23,21 @@ class Row:
     types: frozenset[str]
     flags: frozenset[str]
     lower: Lowering
+    #: If there are any, the instruction must have one of these modifiers.
+    needs: frozenset[str]
 
 
 TABLE: dict[str, list[Row]] = defaultdict(list)
 
 
-def define(opcodes: str, types: str = "", flags: str = "") -> Callable[[Lowering], Lowering]:
-    """Adds a row for each opcode. All three arguments are space-separated lists."""
+def define(opcodes: str, types: str = "", flags: str = "", needs: str = "") -> Callable[[Lowering], Lowering]:
+    """Adds a row for each opcode. All the arguments are space-separated lists."""
 
     def add(lower: Lowering) -> Lowering:
         for opcode in opcodes.split():
-            TABLE[opcode].append(Row(frozenset(types.split()), frozenset(flags.split()), lower))
+            TABLE[opcode].append(
+                Row(frozenset(types.split()), frozenset(flags.split()), lower, frozenset(needs.split()))
+            )
         return lower
 
     return add
@@ -41,7 +45,8 @@ def define(opcodes: str, types: str = "", flags: str = "") -> Callable[[Lowering
 
 def find(instruction: Instruction) -> Row:
     for row in TABLE.get(instruction.opcode, ()):
-        if row.types.issuperset(instruction.types) and row.flags >= instruction.flags:
+        fits = row.types.issuperset(instruction.types) and row.flags >= instruction.flags
+        if fits and (not row.needs or row.needs & instruction.flags):
             return row
     raise UnsupportedError("")
 

@@ -6,44 +6,51 @@
 // An access that is within bounds. Memory that needs no race check has no cells.
 struct Place {
   u8* host;
-  u64* readers;
-  u64* writers;
+  Cell* cells;
   u32 shift;
-  u64 oldest;  // smaller stamps are left from an earlier block's shared memory, or are empty
+  u64 oldest;  // see check_read
   const Allocation* allocation;
+
+  __device__ u32 cell_count(u32 bytes) const { return cells ? ((bytes - 1) >> shift) + 1 : 0; }
+  __device__ bool is_shared() const { return allocation->space == SHARED_SPACE; }
+  __device__ bool may_be_unwritten() const { return is_shared() || allocation->poison_width; }
 };
 
-OUTLINE void track(Launch* launch, Allocation* allocation) {
-  u64 cells = (allocation->size >> launch->global_shift) + 1;
-  if (u64* stamps = take<u64>(launch, 2 * cells)) {
-    allocation->readers = stamps;
-    allocation->writers = stamps + cells;
-    allocation->cell_mask = ~0ull;
-  }
+INLINE void mark_tracked(Allocation* allocation) {
+  allocation->cell_mask = ~0ull;
+  allocation->plain_writes = allocation->writable ? allocation->plain_reads : 0;
 }
 
-INLINE bool locate(Launch* launch, Thread* thread, u32 site, u64 address, u32 bytes, bool writes, Place& place) {
+OUTLINE void track(Launch* launch, Allocation* allocation) {
+  Cell* cells = allocation->reserved;
+  if (!cells && !(cells = take<Cell>(launch, (allocation->size >> allocation->shift) + 1))) return;
+  allocation->cells = cells;
+  mark_tracked(allocation);
+}
+
+// A sample of a huge launch must not fill the host's memory.
+INLINE void count_page(Launch* launch, const Allocation* allocation, u64 offset) {
+  u8* touched = allocation->touched + (offset >> PAGE_SHIFT);
+  launch->pages += !*touched;
+  *touched = 1;
+  if (launch->pages > launch->page_limit) launch->fuel = launch->step_limit = 0;
+}
+
+// The access is of `bytes`, at a multiple of `alignment`.
+OUTLINE bool locate(Launch* launch, Thread* thread, u32 site, u64 address, u32 bytes, u32 alignment, Place& place) {
   Allocation* allocation = allocation_of(launch, address);
-  u64 offset = address - allocation->address;
-  u64 size = allocation->space == LOCAL_SPACE ? thread->local_size : allocation->size;
-  if (offset >= size || bytes > size - offset || address & (bytes - 1) || (writes && !allocation->writable)) {
+  bool writes = launch->accesses[site].flags & WRITES, local = allocation->space == LOCAL_SPACE;
+  u64 offset = address - allocation->address, size = local ? thread->local_size : allocation->size;
+  if (offset >= size || bytes > size - offset || address & (alignment - 1) || (writes && !allocation->writable)) {
     nh_fault(launch, thread, BAD_ACCESS, site, address);
     launch->scratch[0] = launch->scratch[1] = 0;
     return false;
   }
-  place = {allocation->host + offset, nullptr, nullptr, 0, 1, allocation};
-  if (allocation->space == SHARED_SPACE) {
-    const Block* block = launch->block;
-    u64 cell = (u64)place.host >> launch->shared_shift;
-    place = {block->shared + (u64)place.host, block->readers + cell, block->writers + cell, launch->shared_shift,
-             block->start, allocation};
-  } else if (allocation->space == LOCAL_SPACE) {
-    place.host = thread->local + offset;
-  } else if (allocation->writers || (writes && (track(launch, allocation), allocation->writers))) {
-    place.shift = launch->global_shift;
-    place.readers = allocation->readers + (offset >> place.shift);
-    place.writers = allocation->writers + (offset >> place.shift);
-  }
+  place = {(local ? thread->local : allocation->host) + offset, nullptr, allocation->shift, 1, allocation};
+  if (place.is_shared()) place.oldest = launch->block->start;
+  if (writes && !local && !allocation->cell_mask) track(launch, allocation);
+  if (allocation->cell_mask) place.cells = allocation->cells + (offset >> place.shift);
+  if (allocation->touched) count_page(launch, allocation, offset);
   return true;
 }
 
@@ -61,150 +68,173 @@ OUTLINE bool holds_poison(const u8* start, u64 size, u32 width, u64 pattern) {
 
 // An array that is only read, and holds no poison, can have no fault but a bad address.
 INLINE void prepare_allocation(Launch* launch, Allocation* allocation) {
+  allocation->cells = launch->settled;
+  allocation->plain_reads = allocation->touched ? 0 : allocation->size;
+  allocation->shift = allocation->space == SHARED_SPACE ? launch->shared_shift : launch->global_shift;
+  if (allocation->space == SHARED_SPACE) return mark_tracked(allocation);
   if (allocation->poison_width &&
       !holds_poison(allocation->host, allocation->size, allocation->poison_width, launch->poison))
     allocation->poison_width = 0;
-  allocation->readers = launch->settled;
   if (allocation->expects_writes || allocation->poison_width) track(launch, allocation);
 }
 
 // An element of shared or local memory counts as unwritten only if all of it is: a struct that is
 // copied in words has padding.
-OUTLINE void check_written(Launch* launch, Thread* thread, u32 site, u64 address, const u8* host, const u64* writers) {
+OUTLINE void check_written(Launch* launch, Thread* thread, u32 site, u64 address, u32 bytes, const Place& place) {
   const Access access = launch->accesses[site];
-  const Allocation* allocation = allocation_of(launch, address);
+  const Allocation* allocation = place.allocation;
   bool global = allocation->space == GLOBAL_SPACE, local = allocation->space == LOCAL_SPACE;
-  if (!global && access.flags & IN_LIBRARY) return;
-  u32 shift = global ? launch->global_shift : launch->shared_shift, width = allocation->poison_width;
+  // Tiles are loaded whole, even where only part of one was filled and the rest of the result is dropped.
+  u32 kind = !global && access.flags & (COLLECTIVE | IN_LIBRARY) ? PADDING_READ : UNWRITTEN_READ;
+  u32 width = allocation->poison_width;
 #pragma unroll 1
-  for (u32 start = 0, used = access.used; used; start += access.element_bytes, used >>= 1) {
+  for (u32 start = 0, used = access.used; used && start < bytes; start += access.element_bytes, used >>= 1) {
     if (!(used & 1)) continue;
     bool written = false;
 #pragma unroll 1
-    for (u32 byte = start; byte < start + access.element_bytes; byte += global ? width : 1) {
+    for (u32 byte = start; byte < min(start + access.element_bytes, bytes); byte += global ? width : 1) {
       if (!global) {
-        written |= local ? host[launch->local_bytes + byte] : writers[byte >> shift] >= launch->block->start;
-      } else if (!writers[byte >> shift]) {
+        written |= local ? place.host[launch->local_bytes + byte] : place.cells[byte >> place.shift].writer >= place.oldest;
+      } else if (!place.cells[byte >> place.shift].writer) {
         u64 offset = (address + byte - allocation->address) & -u64(width);
         if (offset + width <= allocation->size && holds_poison(allocation->host + offset, width, width, launch->poison))
-          return nh_fault(launch, thread, UNWRITTEN_READ, site, address + byte);
+          return nh_fault(launch, thread, kind, site, address + byte);
       }
     }
-    if (!global && !written) return nh_fault(launch, thread, UNWRITTEN_READ, site, address + start);
+    if (!global && !written) return nh_fault(launch, thread, kind, site, address + start);
   }
 }
 
-INLINE bool may_be_unwritten(const Place& place) {
-  return place.allocation->space == SHARED_SPACE || place.allocation->poison_width;
+INLINE void note_observation(Launch* launch, Thread* thread, const Place& place, u32 flags) {
+  if (place.cells->writer < place.oldest) return;
+  extras_of(launch, thread)->has_observed = 1;
+  launch->block->observed = place.cells;
+  observe(launch, thread, place.host, flags);
 }
 
-INLINE void acquire(Launch* launch, Thread* thread, u64* writer) {
-  thread->acquired = 1;
-  launch->block->observed = writer;
-}
-
-EXPORT u8* nh_read(Launch* launch, Thread* thread, u32 site, u64 address) {
+OUTLINE void note_read(Launch* launch, Thread* thread, u32 site, u64 address, u32 bytes, const Place& place) {
   const Access* access = launch->accesses + site;
-  Place place;
-  if (!locate(launch, thread, site, address, access->bytes, false, place)) return (u8*)launch->scratch;
-  if (!place.writers) {
-    const u8* written = place.host + launch->local_bytes;
-    if (place.allocation->space == LOCAL_SPACE && (access->bytes > access->element_bytes || !*written))
-      check_written(launch, thread, site, address, place.host, nullptr);
-    return place.host;
+  if (!place.cells) {
+    if (place.allocation->space == LOCAL_SPACE && (bytes > access->element_bytes || !place.host[launch->local_bytes]))
+      check_written(launch, thread, site, address, bytes, place);
+    return;
   }
-  const Block* block = launch->block;
-  bool suspect = false;
+  if (access->flags & OBSERVES) {
+    note_observation(launch, thread, place, access->flags);
+    remember_read(launch, thread, place.cells, access->flags);
+  }
+  bool all_written = true;
 #pragma unroll 1
-  for (u32 cell = 0; cell << place.shift < access->bytes; ++cell) {
+  for (u32 cell = 0; cell < place.cell_count(bytes); ++cell) {
     u32 byte = cell << place.shift;
-    if (1u << place.shift <= access->element_bytes && !(access->used >> (byte >> __ffs(access->element_bytes) - 1) & 1))
-      continue;
-    u64 writer = place.writers[cell], reader = place.readers[cell] & FOREVER;
-    bool settled = is_before_barrier(block, writer);
-    if (writer < place.oldest) {
-      settled = !may_be_unwritten(place);
-      suspect |= !settled;
-    } else if (!settled) {
-      if (!is_ordered(launch, thread, writer)) conflict(launch, thread, RACE, site, address + byte, writer);
-      if (access->flags & ACQUIRES) acquire(launch, thread, place.writers + cell);
-    }
-    // A plain reader displaces a strong one, since it races with more.
-    if (reader < place.oldest || ((launch->accesses[site_of(reader)].flags ^ access->flags) & STRONG
-                                      ? !(access->flags & STRONG)
-                                      : is_ordered(launch, thread, reader)))
-      place.readers[cell] = stamp_of(block, thread, site) | (settled && !(access->flags & STRONG) ? 0 : UNSETTLED);
+    if (1u << place.shift > access->element_bytes || access->used >> (byte >> __ffs(access->element_bytes) - 1) & 1)
+      all_written &= check_read(launch, thread, site, address + byte, place.cells + cell, place.oldest,
+                                !place.may_be_unwritten());
   }
-  if (suspect) check_written(launch, thread, site, address, place.host, place.writers);
-  return place.host;
+  if (!all_written && place.may_be_unwritten()) check_written(launch, thread, site, address, bytes, place);
 }
 
-// Writing what another thread has just written changes nothing, so it is only a warning.
-OUTLINE void check_overwrite(Launch* launch, Thread* thread, u32 site, u64 address, u64* writer, u64* reader,
-                             u64 oldest, bool same_value) {
-  u64 wrote = *writer, read = *reader & FOREVER, mine = stamp_of(launch->block, thread, site);
-  u32 flags = launch->accesses[site].flags;
-  bool overlaps = wrote >= oldest && !is_ordered(launch, thread, wrote);
-  u32 kind = overlaps && same_value ? SAME_VALUE_RACE : RACE;
-  if (overlaps) {
-    bool strong = launch->accesses[site_of(wrote)].flags & STRONG;
-    // The thread that drew a counter's last ticket may reset it.
-    if (!(strong && !(flags & STRONG) && thread->acquired && launch->block->observed == writer))
-      conflict(launch, thread, kind, site, address, wrote);
-    if (strong && flags & STRONG) mine = wrote;  // of many atomics, the first is the likeliest to race
-  }
-  if (wrote >= oldest && flags & ACQUIRES) acquire(launch, thread, writer);
-  if (read >= oldest && !is_ordered(launch, thread, read)) conflict(launch, thread, kind, site, address, read);
-  *writer = mine;
-  // Later atomics won't race with this one, so they must still meet the last plain access.
-  bool keeps_plain = wrote >= oldest && !(launch->accesses[site_of(wrote)].flags & STRONG);
-  if (flags & STRONG && keeps_plain && (read < oldest || launch->accesses[site_of(read)].flags & STRONG)) read = wrote;
-  *reader = flags & STRONG && read ? read | UNSETTLED : 0;
-}
-
-INLINE void note_write(Launch* launch, Thread* thread, u32 site, u64 address, u32 bytes, const Place& place,
-                       bool has_value, u64 low, u64 high) {
-  if (!place.writers) {
+// `value` is what a store writes, and null for an atomic.
+OUTLINE void note_write(Launch* launch, Thread* thread, u32 site, u64 address, const Place& place, const u8* value) {
+  u32 bytes = launch->accesses[site].bytes, flags = launch->accesses[site].flags;
+  if (!place.cells) {
     if (place.allocation->space == LOCAL_SPACE) nh_fill(place.host + launch->local_bytes, 1, bytes);
     return;
   }
-  u64 mine = stamp_of(launch->block, thread, site);
-  bool plain = !(launch->accesses[site].flags & STRONG);
+  if (flags & OBSERVES) note_observation(launch, thread, place, flags);
+  if (flags & STRONG && value) flags = check_split_update(launch, thread, site, address, place.cells);
 #pragma unroll 1
-  for (u32 cell = 0; cell << place.shift < bytes; ++cell) {
-    u64 writer = place.writers[cell], reader = place.readers[cell] & FOREVER;
-    if (plain && (writer < place.oldest || is_before_barrier(launch->block, writer)) &&
-        (reader < place.oldest || is_before_barrier(launch->block, reader))) {
-      place.writers[cell] = mine;
-      if (reader) place.readers[cell] = 0;
-    } else {
-      bool same = has_value;
+  for (u32 cell = 0; cell < place.cell_count(bytes); ++cell) {
+    bool same = value && place.cells[cell].writer >= place.oldest;
 #pragma unroll 1
-      for (u32 byte = cell << place.shift; same && byte < (cell + 1) << place.shift; ++byte)
-        same = place.host[byte] == u8((byte < 8 ? low : high) >> byte % 8 * 8);
-      check_overwrite(launch, thread, site, address + (cell << place.shift), place.writers + cell, place.readers + cell,
-                      place.oldest, same);
-    }
+    for (u32 byte = cell << place.shift; same && byte < (cell + 1) << place.shift; ++byte)
+      same = place.host[byte] == value[byte];
+    check_write(launch, thread, site, flags, address + (cell << place.shift), place.cells + cell, place.oldest, same);
   }
+  if (flags & STRONG) publish(launch, thread, place.host, flags, place.is_shared());
 }
 
-// The kernel itself then stores the value, which `low` and `high` hold.
-EXPORT u8* nh_write(Launch* launch, Thread* thread, u32 site, u64 address, u64 low, u64 high) {
+// These three take any access, and give its place on the host. The kernel itself then loads or stores.
+EXPORT __noinline__ u8* nh_read(Launch* launch, Thread* thread, u32 site, u64 address) {
   u32 bytes = launch->accesses[site].bytes;
   Place place;
-  if (!locate(launch, thread, site, address, bytes, true, place)) return (u8*)launch->scratch;
-  note_write(launch, thread, site, address, bytes, place, true, low, high);
+  if (!locate(launch, thread, site, address, bytes, bytes, place)) return (u8*)launch->scratch;
+  note_read(launch, thread, site, address, bytes, place);
+  return place.host;
+}
+
+EXPORT __noinline__ u8* nh_write(Launch* launch, Thread* thread, u32 site, u64 address, u64 low, u64 high) {
+  u32 bytes = launch->accesses[site].bytes;
+  u64 value[] = {low, high};
+  Place place;
+  if (!locate(launch, thread, site, address, bytes, bytes, place)) return (u8*)launch->scratch;
+  note_write(launch, thread, site, address, place, (u8*)value);
   return place.host;
 }
 
 EXPORT u8* nh_update(Launch* launch, Thread* thread, u32 site, u64 address) {
   u32 bytes = launch->accesses[site].bytes;
   Place place;
-  if (!locate(launch, thread, site, address, bytes, true, place)) return (u8*)launch->scratch;
-  if (place.writers && *place.writers < place.oldest && may_be_unwritten(place))
-    check_written(launch, thread, site, address, place.host, place.writers);
-  note_write(launch, thread, site, address, bytes, place, false, 0, 0);
+  if (!locate(launch, thread, site, address, bytes, bytes, place)) return (u8*)launch->scratch;
+  if (place.cells && place.cells->writer < place.oldest && place.may_be_unwritten())
+    check_written(launch, thread, site, address, bytes, place);
+  note_write(launch, thread, site, address, place, nullptr);
   return place.host;
+}
+
+// Whether all that the cells remember is from before the block's last barrier.
+INLINE bool are_quiet(const Block* block, const Cell* cell, u32 count, bool shared) {
+  u64 start = shared ? 0 : block->start, span = block->barrier - start;
+#pragma unroll 1
+  for (const Cell* end = cell + count; cell < end; ++cell)
+    if ((cell->writer && cell->writer - start >= span) || (cell->reader && (cell->reader & FOREVER) - start >= span))
+      return false;
+  return true;
+}
+
+// These three are short cuts for the usual cases of a plain access. `bytes` is as the site has it.
+EXPORT __noinline__ u8* nh_plain_read(Launch* launch, Thread* thread, u32 site, u64 address, u32 bytes) {
+  const Allocation* allocation = allocation_of(launch, address);
+  u64 offset = address - allocation->address;
+  if (offset >= (allocation->plain_reads & -u64(bytes)) || address & (bytes - 1)) return nh_read(launch, thread, site, address);
+  if (!allocation->cell_mask) return allocation->host + offset;
+  const Block* block = launch->block;
+  Cell* last = allocation->cells + ((offset + bytes - 1) >> allocation->shift);
+#pragma unroll 1
+  for (Cell* cell = allocation->cells + (offset >> allocation->shift); cell <= last; ++cell) {
+    u64 reader = cell->reader;
+    if (!is_before_barrier(block, cell->writer)) return nh_read(launch, thread, site, address);
+    if (reader && !is_before_barrier(block, reader)) {
+      if (reader >> launch->block_shift != block->number || block->kinds_known) return nh_read(launch, thread, site, address);
+      u32 apart = thread_of(reader) ^ thread->index;
+      if (apart && (apart >= WARP_SIZE || reader >= launch->warp->synced)) continue;
+    }
+    cell->reader = stamp_of(block, thread, site);
+  }
+  return allocation->host + offset;
+}
+
+// For a read of one cell, which the kernel has found. If the read is out of bounds, `cell` is null.
+EXPORT u8* nh_first_read(Launch* launch, Thread* thread, u32 site, u64 address, Cell* cell, u8* host) {
+  const Block* block = launch->block;
+  if (!cell || cell->reader || cell->writer - block->start >= block->barrier - block->start)
+    return nh_plain_read(launch, thread, site, address, launch->accesses[site].bytes);
+  cell->reader = stamp_of(block, thread, site);
+  return host;
+}
+
+EXPORT u8* nh_plain_write(Launch* launch, Thread* thread, u32 site, u64 address, u64 low, u64 high) {
+  const Allocation* allocation = allocation_of(launch, address);
+  u64 offset = address - allocation->address, bytes = launch->accesses[site].bytes;
+  Cell* cell = allocation->cells + (offset >> allocation->shift);
+  u32 count = bytes >> allocation->shift;
+  if (offset >= (allocation->plain_writes & -bytes) || address & (bytes - 1) ||
+      !are_quiet(launch->block, cell, count, allocation->space == SHARED_SPACE))
+    return nh_write(launch, thread, site, address, low, high);
+  u64 mine = stamp_of(launch->block, thread, site);
+#pragma unroll 1
+  for (Cell* end = cell + count; cell < end; ++cell) *cell = {0, mine};
+  return allocation->host + offset;
 }
 
 // Python formats the text after the launch, as a GPU's driver does.

@@ -33,7 +33,7 @@ OUTLINE void count_request(Launch* launch, Meter* meter, u32 row) {
         ++meter->executions;
         add_if_new(sectors, sector_count, address / SECTOR_BYTES);
       } else if (allocation->space == SHARED_SPACE) {
-        u64 word = ((u64)allocation->host + address - allocation->address) / BANK_BYTES;
+        u64 word = (allocation->offset + address - allocation->address) / BANK_BYTES;
         if (!depth[word % BANKS]) words[word_count++] = word;
         else if (!add_if_new(words, word_count, word)) continue;
         passes = max(passes, u32(++depth[word % BANKS]));
@@ -58,7 +58,7 @@ OUTLINE void count_requests(Launch* launch) {
 
 EXPORT void nh_meter(Launch* launch, Thread* thread, u32 number, u32 bytes, u64 address) {
   Meter* meter = launch->meters + number;
-  u32 lane = thread->index % WARP_SIZE;
+  u32 lane = thread->lane;
   if (meter->seen[lane] == MAX_ROWS) count_requests(launch);
   if (meter->seen[lane] == meter->capacity) {
     u32 capacity = max(2 * meter->capacity, 4);

@@ -1,8 +1,4 @@
-// Which accesses are ordered before which.
-//
-// Every access gets a stamp. From the top bit down it holds: UNSETTLED, the block's number, the
-// block's clock, the thread and the site. The clock ticks whenever threads meet or fence, so "was
-// that before the last barrier?" is one comparison.
+// Finds accesses that conflict and that nothing orders, and says what kind of fault each is.
 //
 // A cell of memory keeps the stamps of its last writer and of one reader: the first that nothing
 // since is ordered after. Threads run one at a time, so if any reader races with a later write,
@@ -13,121 +9,123 @@
 // does them inline.
 #pragma once
 
-#include "support.cuh"
+#include "ordering.cuh"
 
-constexpr u64 TICK = 1ull << (SITE_BITS + 10), UNSETTLED = 1ull << 63, FOREVER = UNSETTLED - 1;
+constexpr u32 NO_FAULT = ~0u;
 
-INLINE u32 site_of(u64 stamp) { return stamp % (1 << SITE_BITS); }
-INLINE u32 thread_of(u64 stamp) { return stamp % TICK >> SITE_BITS; }
-INLINE u64 stamp_of(const Block* block, const Thread* thread, u32 site) {
-  return block->now | thread->index << SITE_BITS | site;
-}
-INLINE u64 tick(Block* block) { return block->now += TICK; }
+INLINE u32 flags_of(const Launch* launch, u64 stamp) { return launch->accesses[site_of(stamp)].flags; }
 
-// A fence publishes what is ordered before it. A thread that has then read an atomic or a flag
-// that another wrote is ordered after all that is published, whichever flag that was.
-enum Scope { TO_BLOCK, TO_DEVICE, SCOPES };
-
-EXPORT void nh_fence(Launch* launch, Thread* thread, u32 widest) {
-  Block* block = launch->block;
-  if (!launch->fences && !(launch->fences = take<u64*>(launch, launch->blocks))) return;
-  u64*& fences = launch->fences[block->number];
-  if (!fences && !(fences = take<u64>(launch, (launch->thread_count + 1) * SCOPES))) return;
-  const Warp* warp = block->warps + thread->index / WARP_SIZE;
-  u32 lane = thread->index % WARP_SIZE, first = thread->index - lane;
-  bool beyond_warp = warp->warps_synced;
-  u32 from = beyond_warp ? 0 : first, to = beyond_warp ? launch->thread_count : first + WARP_SIZE;
-  u64 now = tick(block);
-#pragma unroll 1
-  for (u32 scope = 0; scope <= widest; ++scope) {
-    fences[launch->thread_count * SCOPES + scope] = block->barrier;
-#pragma unroll 1
-    for (u32 other = from; other < min(to, launch->thread_count); ++other) {
-      u64 known = beyond_warp ? warp->warps_synced[other / WARP_SIZE] : 0;
-      if (other - first < WARP_SIZE) {
-        known = max(known, warp->synced);
-        if (warp->lanes_synced) known = max(known, warp->lanes_synced[lane * WARP_SIZE + other - first]);
-      }
-      fences[other * SCOPES + scope] = max(fences[other * SCOPES + scope], other == thread->index ? now : known);
-    }
-  }
+INLINE void record_against(Launch* launch, const Thread* thread, u32 kind, u32 site, u64 address, u64 stamp) {
+  record(launch, kind, site, thread->index, address, site_of(stamp), thread_of(stamp) % COPIER,
+         stamp >> launch->block_shift);
 }
 
-OUTLINE bool is_ordered_by_rare_means(Launch* launch, const Thread* thread, u64 stamp) {
-  const Block* block = launch->block;
-  u64 number = stamp >> launch->block_shift;
-  u32 other = thread_of(stamp);
-  if (number == block->number) {
-    const Warp* warp = block->warps + thread->index / WARP_SIZE;
-    if (warp->warps_synced && stamp < warp->warps_synced[other / WARP_SIZE]) return true;
-    if (warp->lanes_synced && other / WARP_SIZE == thread->index / WARP_SIZE &&
-        stamp < warp->lanes_synced[thread->index % WARP_SIZE * WARP_SIZE + other % WARP_SIZE])
-      return true;
+// `kind` is what it would be between plain accesses.
+INLINE u32 classify(Launch* launch, const Thread* thread, u32 kind, u32 mine, u64 stamp) {
+  u32 theirs = flags_of(launch, stamp);
+  bool in_warp = is_in_warp(launch, thread, stamp);
+  if (theirs & READ_ONLY) return in_warp && thread_of(stamp) == thread->index ? UPDATED_IN_PLACE : NOT_READ_ONLY;
+  if (kind == RACE && is_unfinished(launch, stamp)) return UNFINISHED_COPY;
+  if (mine & theirs & STRONG &&
+      (stamp >> launch->block_shift == launch->block->number || !((mine | theirs) & BLOCK_SCOPE))) {
+    if (!(mine & theirs & WRITES)) return NO_FAULT;
+    if ((mine | theirs) & SPLIT_UPDATE) return LOST_UPDATE;
+    return kind == RACE && mine & theirs & VOLATILE && !(mine & POLLS) ? VOLATILE_RACE : NO_FAULT;
   }
-  const u64* fences = thread->acquired && launch->fences ? launch->fences[number] : nullptr;
-  if (!fences) return false;
-  fences += number == block->number ? TO_BLOCK : TO_DEVICE;
-  if (stamp < fences[other * SCOPES] || stamp < fences[launch->thread_count * SCOPES]) return true;
-  // The atomic that signals comes after the fence.
-  return launch->accesses[site_of(stamp)].flags & STRONG && fences[other * SCOPES];
-}
-
-INLINE bool is_before_barrier(const Block* block, u64 stamp) { return stamp >= block->start && stamp < block->barrier; }
-
-// Whether the access with this stamp is sure to come before what the thread does now.
-INLINE bool is_ordered(Launch* launch, const Thread* thread, u64 stamp) {
-  const Block* block = launch->block;
-  if (stamp >> launch->block_shift == block->number) {
-    u32 other = thread_of(stamp), warp = thread->index / WARP_SIZE;
-    if (stamp < block->barrier || other == thread->index) return true;
-    if (other / WARP_SIZE == warp && stamp < block->warps[warp].synced) return true;
-  }
-  return is_ordered_by_rare_means(launch, thread, stamp);
+  // Triton has every lane store its copy of a sum, and fused multiply-adds can leave those a rounding apart.
+  if (mine & theirs & WARP_SUM && in_warp && stamp >= launch->warp->converged) kind = SAME_VALUE_RACE;
+  if (kind == SAME_VALUE_RACE) return mine & theirs & IN_LIBRARY ? NO_FAULT : kind;
+  // A flag was read, but no fence followed. Only a plain read can then see a stale value on today's GPUs,
+  // and NVIDIA's own last-block reduction does even that.
+  if (knows(launch, thread, SEEN_BY_TICKET, stamp)) return mine & theirs & IN_LIBRARY ? NO_FAULT : UNFENCED_ACCESS;
+  if (knows(launch, thread, SEEN_IN_BLOCK, stamp) || knows(launch, thread, SEEN_ON_DEVICE, stamp))
+    return mine & (WRITES | STRONG | UNCACHED | VOLATILE) ? UNFENCED_ACCESS : UNFENCED_READ;
+  // A value that a warp has exchanged has been loaded, whatever the memory model says.
+  if (in_warp && !(theirs & WRITES) && stamp < launch->warp->converged)
+    return theirs & COLLECTIVE ? NO_FAULT : theirs & FEEDS_WARP ? ORDERED_BY_SHUFFLE : kind;
+  return kind;
 }
 
 // Two unordered accesses met in one cell, and one of them writes.
-OUTLINE void conflict(Launch* launch, const Thread* thread, u32 kind, u32 site, u64 address, u64 stamp) {
-  u32 mine = launch->accesses[site].flags, theirs = launch->accesses[site_of(stamp)].flags;
-  u64 number = stamp >> launch->block_shift;
-  if (mine & theirs & STRONG && (number == launch->block->number || !((mine | theirs) & BLOCK_SCOPE))) return;
-  if (kind == SAME_VALUE_RACE && mine & theirs & IN_LIBRARY) return;
-  record(launch, kind, site, thread->index, address, site_of(stamp), thread_of(stamp), number);
+OUTLINE void conflict(Launch* launch, const Thread* thread, u32 kind, u32 site, u32 flags, u64 address, u64 stamp) {
+  kind = classify(launch, thread, kind, flags, stamp);
+  if (kind != NO_FAULT) record_against(launch, thread, kind, site, address, stamp);
 }
 
-// Lanes of one warp meet. `everyone` says that the mask named every lane that exists.
-INLINE void order_lanes(Launch* launch, Warp* warp, u32 group, bool everyone) {
-  warp->changed = tick(launch->block);
-  if (everyone) {
-    warp->synced = warp->changed;
-    return;
+// The thread that drew a counter's last ticket may reset it.
+INLINE bool follows_its_atomics(Launch* launch, const Thread* thread, const Cell* cell) {
+  return launch->block->observed == cell && flags_of(launch, cell->writer) & STRONG &&
+         launch->block->extras[thread->index].has_observed;
+}
+
+// `oldest` is the least stamp that counts: smaller ones are empty, or left from an earlier block's shared memory.
+// Gives whether the cell has been written.
+OUTLINE bool check_read(Launch* launch, Thread* thread, u32 site, u64 address, Cell* cell, u64 oldest, bool settles) {
+  u32 flags = launch->accesses[site].flags;
+  u64 writer = cell->writer, reader = cell->reader & FOREVER, mine = stamp_of(launch->block, thread, site);
+  bool written = writer >= oldest;
+  if (written) {
+    settles = is_before_barrier(launch->block, writer);
+    if (flags & READ_ONLY) record_against(launch, thread, NOT_READ_ONLY, site, address, writer);
+    else if (!settles && !is_ordered(launch, thread, writer)) conflict(launch, thread, RACE, site, flags, address, writer);
   }
-  if (!warp->lanes_synced && !(warp->lanes_synced = take<u64>(launch, WARP_SIZE * WARP_SIZE))) return;
-#pragma unroll 1
-  for (u32 other = 0; other < WARP_SIZE; ++other) {
-    u64 known = group >> other & 1 ? warp->changed : 0;
-    for (u32 rest = group; rest && !(group >> other & 1); rest &= rest - 1)
-      known = max(known, warp->lanes_synced[(__ffs(rest) - 1) * WARP_SIZE + other]);
-    for (u32 rest = group; rest && known; rest &= rest - 1)
-      warp->lanes_synced[(__ffs(rest) - 1) * WARP_SIZE + other] = known;
+  u32 theirs = reader >= oldest ? flags_of(launch, reader) : 0;
+  if (flags & READ_ONLY && !written) {
+    // It holds for the whole launch. Once two threads have read the cell, neither can call it its own.
+    mine |= never(launch) | UNSETTLED;
+    bool is_shared = reader >= oldest && (reader ^ mine) << 1 >> 1 >> SITE_BITS && !is_ordered(launch, thread, reader);
+    cell->reader = mine | (is_shared ? COPIER << SITE_BITS : 0);
+  } else if (reader < oldest || (!is_unfinished(launch, reader) &&
+                                 // A plain reader displaces a strong one, since it races with more.
+                                 ((theirs ^ flags) & STRONG ? !(flags & STRONG) : is_ordered(launch, thread, reader)))) {
+    cell->reader = mine | (settles && !(flags & STRONG) ? 0 : UNSETTLED);
   }
+  return written;
 }
 
-// A warp reaches a barrier that is for part of the block, and brings along all that it is ordered after.
-EXPORT void nh_arrive(Launch* launch, Thread* thread, u32 barrier) {
-  Block* block = launch->block;
-  u32 warp = thread->index / WARP_SIZE;
-  if (!block->arrivals && !(block->arrivals = take<u64>(launch, BARRIERS * WARP_SIZE))) return;
-  u64* known = block->arrivals + barrier % BARRIERS * WARP_SIZE;
-  if (const u64* brought = block->warps[warp].warps_synced)
-#pragma unroll 1
-    for (u32 other = 0; other < WARP_SIZE; ++other) known[other] = max(known[other], brought[other]);
-  known[warp] = block->warps[warp].changed = tick(block);
-  block->arrived[barrier % BARRIERS] |= 1u << warp;
+// Writing what another thread has just written changes nothing, so it is only a warning.
+OUTLINE void check_write(Launch* launch, Thread* thread, u32 site, u32 flags, u64 address, Cell* cell, u64 oldest,
+                         bool same_value) {
+  u64 wrote = cell->writer, read = cell->reader & FOREVER, mine = stamp_of(launch->block, thread, site);
+  bool overlaps = wrote >= oldest && !is_ordered(launch, thread, wrote);
+  u32 kind = overlaps && same_value ? SAME_VALUE_RACE : RACE;
+  if (overlaps) {
+    if (flags & STRONG || !follows_its_atomics(launch, thread, cell))
+      conflict(launch, thread, kind, site, flags, address, wrote);
+    // Of many atomics, the first is the likeliest to race.
+    if (flags & flags_of(launch, wrote) & ATOMIC) mine = wrote;
+  }
+  if (read >= oldest && !is_ordered(launch, thread, read)) conflict(launch, thread, kind, site, flags, address, read);
+  cell->writer = mine;
+  // Later atomics won't race with this one, so they must still meet the last plain access.
+  bool keeps_plain = wrote >= oldest && !(flags_of(launch, wrote) & STRONG);
+  if (flags & STRONG && keeps_plain && (read < oldest || flags_of(launch, read) & STRONG)) read = wrote;
+  cell->reader = flags & STRONG && read ? read | UNSETTLED : 0;
 }
 
-INLINE void depart(Launch* launch, Warp* warp, u32 barrier) {
-  if (!warp->warps_synced && !(warp->warps_synced = take<u64>(launch, WARP_SIZE))) return;
+INLINE RecentRead* recent_read(Extras* extras, const Cell* cell) {
 #pragma unroll 1
-  for (u32 other = 0; other < WARP_SIZE; ++other)
-    warp->warps_synced[other] = max(warp->warps_synced[other], launch->block->arrivals[barrier * WARP_SIZE + other]);
+  for (RecentRead& read : extras->reads)
+    if (read.cell == cell) return &read;
+  return nullptr;
+}
+
+OUTLINE void remember_read(Launch* launch, Thread* thread, Cell* cell, u32 flags) {
+  Extras* extras = extras_of(launch, thread);
+  RecentRead* read = recent_read(extras, cell);
+  bool polled = flags & POLLS || (read && read->polled && read->writer == cell->writer);
+  *(read ? read : extras->reads + extras->read_count++ % RECENT_READS) = {cell, cell->writer, polled};
+}
+
+// A strong load and then a strong store are each atomic, but the pair is not. Gives the store's flags.
+OUTLINE u32 check_split_update(Launch* launch, Thread* thread, u32 site, u64 address, const Cell* cell) {
+  u32& flags = launch->accesses[site].flags;
+  RecentRead* read = recent_read(launch->block->extras + thread->index, cell);
+  if (!read) return flags;
+  if (!read->polled) return flags & CONSTANT_VALUE ? flags : flags |= SPLIT_UPDATE;
+  // The thread waited for its turn. That fails if another has taken the same turn since.
+  if (read->writer != cell->writer && !(flags_of(launch, cell->writer) & ATOMIC) &&
+      !is_ordered(launch, thread, cell->writer))
+    record_against(launch, thread, LOST_UPDATE, site, address, cell->writer);
+  return flags | POLLS;
 }

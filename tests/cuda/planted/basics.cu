@@ -1,11 +1,6 @@
-// Kernels with one planted fault each. FAULTY chooses between the fault and its clean twin.
-// A comment that starts with "!" gives the finding's headline, and marks each line that it must name.
-// All run as 4 blocks of 64 threads. x holds 256 floats, y is 256 floats of nh.empty, and state is 16 zeros.
+// Bounds, unwritten memory, barriers, and kernels that never end.
 
-#define KERNEL(name) __global__ void name(float* y, const float* x, int* state, int n)
-#define T int(threadIdx.x)
-#define I int(blockIdx.x * blockDim.x + threadIdx.x)
-#define UNLESS_FAULTY(statement) if (!FAULTY) statement
+#include "planted.h"
 
 KERNEL(guard_off_by_one) {
   if (I < n - 1 + FAULTY) y[I] = x[I + 1];  //! out-of-bounds read of x
@@ -205,6 +200,7 @@ template <bool TO_DEVICE> __device__ bool is_last_block(int* tickets) {
     if (TO_DEVICE) __threadfence();
     else __threadfence_block();
     last = atomicAdd(tickets, 1) == gridDim.x - 1;
+    __threadfence();
   }
   __syncthreads();
   return last;
