@@ -1,11 +1,7 @@
 // dense and batch_matmul. Their gradients are products too, with the operands' strides swapped.
 
+#include "strides.cuh"
 #include "tiles.cuh"
-
-// In elements. A broadcast operand has a batch stride of 0.
-struct Strides {
-  Index batch, row, column;
-};
 
 // c[p] = a[p] * b[p]
 template <typename T>

@@ -20,6 +20,8 @@ from notebook_harness.layers.strided import reduced
 # As in matmul.cu.
 _LARGE_TILE, _LARGE_BLOCK = 64, (16, 16)
 _WARP, _FEW_ROWS = 32, 8
+# As in tensor_cores.cu.
+_TENSOR_ROWS, _TENSOR_COLUMNS, _TENSOR_BLOCK = (16, 64), 64, 128
 _DENSE_KERNELS = ("small_batch", "tiled")
 
 
@@ -32,12 +34,22 @@ def _batch_of(a: np.ndarray, b: np.ndarray) -> int:
     return len(b) if len(a) == 1 else len(a)
 
 
+def _suits_tensor_cores(array: np.ndarray) -> bool:
+    return array.dtype.name in ("float16", "bfloat16")
+
+
 def product(a: np.ndarray, b: np.ndarray, batch: int | None = None) -> np.ndarray:
     """a[p]·b[p] for 3-D views with any strides; summed over p if `batch` is 1."""
     problems, (rows, depth), columns = _batch_of(a, b), a.shape[1:], b.shape[2]
     c = empty((problems if batch is None else batch, rows, columns), a.dtype)
     arguments = (c, a, b, _strides(a), _strides(b), rows, columns, depth)
-    if len(c) == problems and min(rows, columns) >= _LARGE_TILE:
+    if len(c) == problems and _suits_tensor_cores(a):
+        tile = _TENSOR_ROWS[rows > _TENSOR_ROWS[0]]
+        grid = problems * blocks(rows, tile) * blocks(columns, _TENSOR_COLUMNS)
+        Template("tensor_cores.cu", "matmul_on_tensor_cores", str(tile)).launch(
+            *arguments, grid=grid, block=_TENSOR_BLOCK
+        )
+    elif len(c) == problems and min(rows, columns) >= _LARGE_TILE:
         grid = problems * blocks(rows, _LARGE_TILE) * blocks(columns, _LARGE_TILE)
         Template("matmul.cu", "matmul_large").launch(*arguments, grid=grid, block=_LARGE_BLOCK)
     elif len(c) == problems:
@@ -53,6 +65,7 @@ class Dense(BuiltIn, op="dense"):
 
     data is [..., k], weight is [units, k], out is [..., units]. bias is [units], and optional.
     Up to 8 rows run on the `small_batch` kernel and more on `tiled`. Both give the same bits.
+    In float16 and bfloat16 both are one kernel on tensor cores, whose tile has 16 rows or 64.
     """
 
     weight: np.ndarray | None = None
@@ -100,7 +113,7 @@ class Dense(BuiltIn, op="dense"):
         return out if bias is None else Bias()(out, bias)
 
     def _product(self, data: np.ndarray, weight: np.ndarray) -> np.ndarray:
-        if (self.implementation or _dense_rule().choose(data).name) == "tiled":
+        if _suits_tensor_cores(data) or (self.implementation or _dense_rule().choose(data).name) == "tiled":
             return product(_rows(data), weight.T[None]).reshape(*data.shape[:-1], len(weight))
         (units, depth), rows = weight.shape, math.prod(data.shape[:-1])
         out, grid = empty((*data.shape[:-1], units), data.dtype), blocks(rows, _FEW_ROWS) * blocks(units, _WARP)
@@ -143,6 +156,7 @@ class BatchMatmul(BuiltIn, op="batch_matmul"):
 
     a is [batch, m, k], or [batch, k, m] with `transpose_a`. b is [batch, n, k] with `transpose_b`,
     which is the default, or else [batch, k, n]. An operand with a batch of 1 is reused. out is [batch, m, n].
+    In float16 and bfloat16 it runs on tensor cores.
     """
 
     transpose_a: bool = False
