@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 
 import notebook_harness as nh
+from notebook_harness.layers.matmul import product
 
 os.environ |= {"NUMBA_ENABLE_CUDASIM": "1", "NOTEBOOK_HARNESS_DEVICE": "emulator"}
 
@@ -24,7 +25,7 @@ from numba import cuda, float32  # it reads the variable above as it loads
 HERE = Path(__file__).parent
 SGEMM = nh.Kernel(HERE / "sgemm.cu", "sgemm")
 SOFTMAX = nh.Kernel(HERE.parent / "examples" / "softmax.cu", "softmax_rows")
-TILE, TURNS, SIMULATED = 16, 7, 48
+TILE, TURNS, SIMULATED = 16, 15, 48
 
 LOOPS = """#include <math.h>
 void sgemm(float* c, const float* a, const float* b, int m, int n, int k) {
@@ -45,17 +46,32 @@ void softmax(float* y, const float* x, int rows, int n) {
 }"""
 
 #: In a new process: the time of a first launch, and the memory that a second, larger one adds.
-FIRST_LAUNCH = """import re, sys, time, numpy as np, notebook_harness as nh
+FIRST_LAUNCH = """import re, resource, sys, time, numpy as np, notebook_harness as nh
 peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+now = lambda: time.process_time() + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])  # NVRTC runs in a child
 def launch(rows):
     renamed = {"partial": "partial" + sys.argv[2]}  # each version then has PTX of its own
     nh.Kernel(sys.argv[1], "softmax_rows", defines=renamed)(y, x, 1024, grid=rows, block=128)
 x, y = np.ones((2, int(sys.argv[3]), 1024), np.float32)
-start = time.process_time()
+start = now()
 launch(1)
-seconds, before = time.process_time() - start, peak()
+seconds, before = now() - start, peak()
 launch(len(x))
 print(seconds, peak() - before)"""
+
+#: In a new process: the time to make two arrays of 2³³ elements and sample a launch over them, and the peak memory.
+HUGE_LAUNCH = """import re, time, numpy as np, notebook_harness as nh
+kernel = nh.Kernel.from_source('''__global__ void twice(float* y, const float* x, size_t n) {
+  size_t i = size_t(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (i < n) y[i] = 2 * x[i];
+}''', "twice")
+kernel(None, None, 0, block=1)
+start, n = time.process_time(), 2**33
+y, x = nh.empty(n), nh.empty(n)
+x[-1] = 3
+blocks = kernel.sample(y, x, n, grid=n // 256, block=256)
+assert y[-1] == 6 and 2**32 // 256 in blocks
+print(time.process_time() - start, re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])"""
 
 
 def best(*calls, turns=TURNS):
@@ -83,6 +99,14 @@ def time_sgemm(loops, rows, size=256, turns=TURNS):
         turns=turns,
     )
     np.testing.assert_allclose(ours, theirs, atol=1e-3)
+    return times
+
+
+def time_tensor_cores(loops, size=256):
+    a, b = (normal(1, size, size + extra)[..., :size].astype(np.float16) for extra in (0, 1))
+    wide, theirs = [operand.astype(np.float32) for operand in (a, b)], nh.empty((size, size))
+    times = best(lambda: product(a, b), lambda: loops.sgemm(*pointers(theirs, *wide), size, size, size))
+    np.testing.assert_allclose(product(a, b)[0], theirs, rtol=1e-3, atol=1e-3)
     return times
 
 
@@ -139,8 +163,12 @@ def main(folder):
         print(f"{what:52}{figures}  {target}{'  MISSED' * missed[-1]}", flush=True)
 
     sgemm, softmax = time_sgemm(loops, 256), time_softmax(loops, 1024)
-    show("SGEMM 256³, emulator / C", *sgemm, 0, 6)
-    show("softmax 1024², emulator / C", *softmax, 0, 20)
+    show("SGEMM 256³, emulator / C", *sgemm, 0, 3.5)
+    show("softmax 1024², emulator / C", *softmax, 0, 8)
+    show("tensor-core product 256³, emulator / C", *time_tensor_cores(loops), 0, 2)
+    huge = subprocess.run([sys.executable, "-c", HUGE_LAUNCH], check=True, capture_output=True).stdout.split()
+    show("sampled launch of 2³³ elements / SGEMM 256³", float(huge[0]), sgemm[0], 0, 20)
+    show("sampled launch of 2³³ elements, peak memory / 1 GB", float(huge[1]), 1e6, 0, 1, "MB")
     show(
         "a multiply-add, Numba's simulator / emulator",
         time_numba() / SIMULATED**3,
