@@ -90,7 +90,7 @@ def history(size: int = 365) -> bool:
     outcome, first = execute(planned.jobs[0]), Archive(Path("first"))
     for _ in range(2):  # the second draws trends, which loads matplotlib
         night_of_copies(first, planned, outcome)
-    digest = first.history()[-1]
+    digest = first.history().runs[-1]
 
     def last_night(count: int) -> float:
         archive = Archive(Path(f"{count}"))

@@ -3,10 +3,14 @@
 import os
 import re
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parent
 _LONGEST_STEM = 100
+#: Matches the drafts of `write_atomically`, one of which a kill may leave behind.
+DRAFTS = f".{'[0-9a-f]' * 32}.tmp"
 
 
 def shipped(folder: str) -> Path:
@@ -26,10 +30,26 @@ def write_atomically(path: Path, content: str | bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        draft.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
-        draft.replace(path)
+        with writing(path):
+            draft.write_bytes(as_bytes(content))
+            draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def as_bytes(content: str | bytes) -> bytes:
+    return content.encode(errors="backslashreplace") if isinstance(content, str) else content
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """An error in the middle of a write, as on a full disk, names no file by itself."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None or (error.filename and not Path(error.filename).match(DRAFTS)):
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from None
 
 
 def safe_stem(name: str, taken: set[str] | None = None) -> str:

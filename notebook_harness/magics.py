@@ -1,29 +1,35 @@
 """`%load_ext notebook_harness`: the `%%cuda` and `%validate` magics."""
 
-import inspect
+import difflib
 import re
 import shlex
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from IPython.core.error import UsageError as ShellUsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, needs_local_scope, no_var_expand
 from IPython.display import display
 
-from notebook_harness.core.spec import Spec
 from notebook_harness.cuda.compile.nvrtc import CompileError
-from notebook_harness.cuda.compile.signature import declared_kernels
+from notebook_harness.cuda.compile.options import takes_value
+from notebook_harness.cuda.compile.signature import declared_kernels, without_comments
 from notebook_harness.cuda.kernel import Kernel
 from notebook_harness.errors import UsageError
 from notebook_harness.runs import targets
+from notebook_harness.runs.collecting import flattened
 from notebook_harness.runs.request import Request
 from notebook_harness.validation.models.spec import ModelSpec
 from notebook_harness.validation.models.validate import validate_model
 from notebook_harness.validation.report import Report
+from notebook_harness.validation.staleness import StaleError, refuse_stale
 from notebook_harness.validation.validate import validate
 
 _FILE_TARGET = re.compile(r"[^(),]+\.(py|onnx)(:.*)?|[\w.]+:[^(),]+")
+_STALE_ADVICE = "Run the cell that makes it again. To judge the earlier code on purpose, call nh.validate."
+#: The share of their tokens that two texts must have in common to be one cell, edited.
+_ALIKE = 0.8
+_TOKEN = re.compile(r"\w+|\S")
 _INSTANCE = re.compile(r"([A-Za-z_]\w*)=(.+)")
 
 
@@ -32,6 +38,15 @@ class HarnessMagics(Magics):
     def __init__(self, shell: Any) -> None:
         super().__init__(shell)
         self._kernels: dict[str, Kernel] = {}
+        self._just_bound: set[str] = set()
+        #: The front end's id of the running cell, and of the cell that gave each kernel.
+        self._cell_id: str | None = None
+        self._cell_of: dict[str, str | None] = {}
+        shell.events.register("pre_run_cell", self._note_cell)
+
+    def _note_cell(self, info: Any) -> None:
+        """A cell that calls the magic from Python may do so many times, for different kernels."""
+        self._cell_id = info.cell_id if info.raw_cell.lstrip().startswith("%%cuda") else None
 
     @cell_magic
     def cuda(self, line: str, cell: str) -> None:
@@ -41,29 +56,64 @@ class HarnessMagics(Magics):
 
             %%cuda -DTILE=16 -Iinclude scale32=scale<float>
         """
+        text = f"\n{cell}"  # %%cuda is the cell's line 1
         with _without_traceback():
-            options, instances = _parse(line)
-            text = f"\n{cell}"  # %%cuda is the cell's line 1
-            named = {name.partition("<")[0].split("::")[-1] for name in instances.values()}
-            wanted = {name: name for name in declared_kernels(text) if name not in named} | instances
-            if not wanted:
-                raise UsageError("this cell has no kernel. Write one as: __global__ void name(float* y) { ... }")
-            # All are bound before any is compiled, or after an error the last version would go on being validated.
-            kernels = [self._bind(v, Kernel.from_source(text, name, options=options)) for v, name in wanted.items()]
-            for variable, kernel in zip(wanted, kernels, strict=True):
-                try:
-                    kernel.compile()
-                except CompileError as error:
-                    if "doesn't name one kernel" not in str(error):
-                        raise
-                    raise CompileError(f'{error}\nHere, write: %%cuda {variable}="{variable}<float>"') from None
+            try:
+                wanted = self._compile(line, text)
+            except BaseException:
+                self._retire(text, failed=True)
+                raise
+        self._retire(text, failed=False)
         print(f"Compiled {', '.join(wanted)}")
+
+    def _compile(self, line: str, text: str) -> list[str]:
+        self._just_bound.clear()
+        options, instances = _parse(line)
+        named = set(map(_function_of, instances.values()))
+        wanted = {name: name for name in declared_kernels(text) if name not in named} | instances
+        if not wanted:
+            raise UsageError("this cell has no kernel. Write one as: __global__ void name(float* y) { ... }")
+        # All are bound before any is compiled, or after an error the last version would go on being validated.
+        kernels = [self._bind(v, Kernel.from_source(text, name, options=options)) for v, name in wanted.items()]
+        for variable, kernel in zip(wanted, kernels, strict=True):
+            try:
+                kernel.compile()
+            except CompileError as error:
+                if "doesn't name one kernel" not in str(error):
+                    raise
+                raise CompileError(f'{error}\nHere, write: %%cuda {variable}="{variable}<float>"') from None
+        return list(wanted)
+
+    def _retire(self, text: str, failed: bool) -> None:
+        """A kernel that this cell gave before, and no longer does, must not go on running its old code."""
+        for variable, kernel in self._kernels.items():
+            if variable not in self._just_bound and self._was_meant(variable, text, failed):
+                reason = (
+                    f"the %%cuda cell that gave {variable} has been edited, and no longer does. Mend it, and run it."
+                )
+                kernel.__dict__ = Kernel.from_source(f"#error {reason}", kernel.source.name).__dict__
+
+    def _was_meant(self, variable: str, text: str, failed: bool) -> bool:
+        """Whether the running cell is a new version of the one that gave this kernel. Only some front ends say so."""
+        if self._cell_id and self._cell_id == self._cell_of[variable]:
+            return True
+        source = self._kernels[variable].source
+        old, new, name = without_comments(source.text), without_comments(text), _function_of(source.name)
+        word, declared = rf"\b{re.escape(name)}\b", declared_kernels(new)
+        if failed:
+            alike = difflib.SequenceMatcher(None, _TOKEN.findall(old), _TOKEN.findall(new)).ratio() > _ALIKE
+            return bool(re.search(word, new)) or (alike and not self._cell_id)
+        if name in declared:  # for another instance of it
+            return False
+        lost_its_marker = re.search(rf"void\s+{word}", new) and not re.search(rf"__device__[^;{{}}]*{word}", new)
+        return bool(lost_its_marker) or any(re.sub(word, other, old).split() == new.split() for other in declared)
 
     def _bind(self, variable: str, kernel: Kernel) -> Kernel:
         """The object from the cell's last run is updated, so that layers that hold it launch the new code."""
         kept = self._kernels.setdefault(variable, kernel)
         kept.__dict__ = kernel.__dict__
-        self.shell.user_ns[variable] = kept
+        self.shell.user_ns[variable], self._cell_of[variable] = kept, self._cell_id
+        self._just_bound.add(variable)
         return kept
 
     @no_var_expand
@@ -80,26 +130,35 @@ class HarnessMagics(Magics):
         with _without_traceback():
             if not line:
                 raise UsageError('%validate needs a spec, a target, or a layer and its inputs: f, [("batch", 64)]')
+            if line.isidentifier() and line not in names:
+                _refuse_built_in(line)
             if _FILE_TARGET.fullmatch(line) or (line.isidentifier() and line not in names):
                 reports = [Request(found.text).validate(found.spec, informing=False) for found in targets.resolve(line)]
             else:
                 arguments, options = eval(f"(lambda *a, **k: (a, k))({line}\n)", names)
-                several = bool(arguments) and isinstance(arguments[0], list | tuple)
-                firsts = arguments[0] if several else arguments[:1]
-                for first in firsts:
-                    self._warn_if_redefined(first)
+                try:
+                    refuse_stale((arguments, options), _STALE_ADVICE)
+                except StaleError as error:
+                    raise ShellUsageError(str(error)) from None
+                several = bool(arguments) and isinstance(arguments[0], list | tuple | dict)
+                firsts = flattened(arguments[0]) if several else arguments[:1]
+                if not firsts:
+                    raise UsageError("%validate was given no spec, so it would judge nothing")
                 reports = [_validate(first, *arguments[1:], **options) for first in firsts]
         return reports[0] if len(reports) == 1 else _Reports(reports)
 
-    def _warn_if_redefined(self, spec: object) -> None:
-        if not isinstance(spec, Spec):
-            return
-        held = [spec.layer, type(spec.layer), spec.reference, *getattr(spec.layer, "__dict__", {}).values()]
-        for old in held:
-            if (inspect.isfunction(old) or inspect.isclass(old)) and old.__module__ == "__main__":
-                name = old.__qualname__
-                if getattr(new := self.shell.user_ns.get(name), "__qualname__", "") == name and new is not old:
-                    print(f"This spec holds an earlier {name}: run the cell that makes it again.", file=sys.stderr)
+
+def _refuse_built_in(name: str) -> None:
+    """After a restart, the user's own layer_norm is undefined, and ours would pass in its place."""
+    from notebook_harness.layers import CATALOGUE
+
+    if name in CATALOGUE:
+        advice = f"For the built-in layer of that name, write: %validate {targets.BUILT_IN}{name}"
+        raise UsageError(f"{name} is not defined: run the cell that makes it. {advice}")
+
+
+def _function_of(instance: str) -> str:
+    return instance.partition("<")[0].split("::")[-1].strip()
 
 
 class _Reports(list[Report]):
@@ -120,9 +179,7 @@ def _parse(line: str) -> tuple[list[str], dict[str, str]]:
     except ValueError as error:
         raise UsageError(f"the %%cuda line can't be read: {error}") from None
     for word in words:
-        if options and options[-1] in ("-D", "-I"):
-            options[-1] += word
-        elif word.startswith("-"):
+        if word.startswith("-") or (options and takes_value(options[-1])):
             options.append(word)
         elif instance := _INSTANCE.fullmatch(word):
             instances[instance[1]] = instance[2]

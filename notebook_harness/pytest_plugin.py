@@ -4,6 +4,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -11,6 +12,7 @@ import pytest
 from notebook_harness.core.result import Result, Status
 from notebook_harness.errors import UsageError
 from notebook_harness.runs import targets
+from notebook_harness.runs.collecting import flattened
 from notebook_harness.runs.nightly.digest import passed_unexpectedly
 from notebook_harness.runs.request import Request
 from notebook_harness.runs.targets import AnySpec
@@ -54,8 +56,14 @@ def parametrize_checks(
     checks = []
     for spec, target in _resolved([specs] if isinstance(specs, AnySpec | str) else specs):
         # The checks share one run, since `gpu` also judges the launches that the others make.
-        report = functools.cache(functools.partial(Request(target, device=device).validate, spec, informing=False))
-        checks += [pytest.param(Check(spec, c, report), id=f"{spec.title}-{c}") for c in targets.planned_checks(spec)]
+        report = functools.cache(
+            functools.partial(
+                Request(target, str(Path.cwd()) if target else None, device=device).validate, spec, informing=False
+            )
+        )
+        with targets.its_imports(target):
+            names = targets.planned_checks(spec)
+        checks += [pytest.param(Check(spec, name, report), id=f"{spec.title}-{name}") for name in names]
     if not checks:
         raise UsageError("parametrize_checks was given no spec, so it would test nothing")
 
@@ -82,8 +90,9 @@ def parametrize_checks(
 def _resolved(items: Iterable[AnySpec | str]) -> Iterable[tuple[AnySpec, str]]:
     if not isinstance(items, Iterable):
         raise UsageError("parametrize_checks needs the specs, as in @nh.parametrize_checks([spec, other])")
-    for item in items:
+    for item in flattened(items if isinstance(items, dict) else list(items)):
         if isinstance(item, str):
+            targets.check_unambiguous(item)
             yield from ((found.spec, found.text) for found in targets.resolve(item))
         elif isinstance(item, AnySpec):
             yield item, ""

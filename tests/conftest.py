@@ -59,7 +59,7 @@ def browser():
 @pytest.fixture
 def released(tmp_path):
     """A copy of the files that release 0.1.0 wrote, as if it had written them there."""
-    home = shutil.copytree(ROOT / "tests" / "released" / "0.1.0", tmp_path / "project")
+    home = shutil.copytree(ROOT / "tests" / "released" / "0.1.0", tmp_path / "project", dirs_exist_ok=True)
     for path in (*home.rglob("*.ipynb"), *home.rglob("plan.json")):
         path.write_bytes(path.read_bytes().replace(b"/project", os.fsencode(home)))
     return home

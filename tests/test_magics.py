@@ -1,7 +1,6 @@
 import shutil
 import sys
 
-import nbformat
 import numpy as np
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
@@ -67,12 +66,90 @@ def test_validate_takes_arguments_lists_and_files_as_they_now_are(shell, tmp_pat
         assert shell.run_cell("%validate mine.py").result.ok == ok
 
 
-def test_a_spec_that_holds_an_earlier_function_is_pointed_out(shell, capsys):
-    shell.run_cell("def f(x): return x\nspec = nh.Spec(f, [('batch',)], checks=['batch'])\n%validate spec")
-    assert not capsys.readouterr().err
-    shell.run_cell("def f(x): return -x")
-    shell.run_cell("%validate spec")
-    assert "holds an earlier f" in capsys.readouterr().err
+FUNCTION = "def f(x): return {} * x"
+AUTOGRAD = """import torch
+class F(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x): return 2 * x
+    @staticmethod
+    def backward(ctx, grad): return {} * grad"""
+MODULE = """import torch
+class M(torch.nn.Module):
+    def forward(self, x): return {} * x"""
+
+
+@pytest.mark.parametrize(
+    ("definition", "layer", "name"),
+    [
+        (FUNCTION, "f", "f"),
+        (FUNCTION, "nh.Function(functools.partial(f))", "f"),
+        (FUNCTION, "(lambda held: lambda x: held[0](x))([f])", "f"),
+        ("def f(x, k={}): return k * x", "f", "f"),
+        ("@(lambda g: lambda x: g(x))\n" + FUNCTION, "f", "f"),
+        ("def make():\n    def f(x): return {} * x\n    return f", "make()", "make.<locals>.f"),
+        ("class L(nh.Layer):\n    K = {}\n    def forward(self, x): return self.K * x", "L()", "L"),
+        (AUTOGRAD, "F.apply", "F"),
+        (MODULE, "torch.nn.Sequential(M())", "M"),
+    ],
+)
+def test_a_spec_that_holds_earlier_code_is_refused(shell, capsys, definition, layer, name):
+    make = f"import functools\nspec = nh.Spec({layer}, [(3,)], checks=['purity'], case='float32,normal')"
+    for cell in (definition.format(2), make, f"# only a comment is new\n{definition.format(2)}"):
+        shell.run_cell(cell, store_history=True).raise_error()
+    assert shell.run_cell("%validate spec").result.ok
+    shell.run_cell(definition.format(3), store_history=True)
+    assert not shell.run_cell("%validate spec").success
+    assert f"holds an earlier {name}, " in capsys.readouterr().err
+    shell.run_cell(make)
+    assert shell.run_cell("%validate spec").result.ok
+
+
+def test_code_that_is_looked_up_afresh_or_kept_on_purpose_is_not_stale(shell):
+    loop = "specs = {}\nfor k in (1, 2):\n    def g(x, k=k): return k * f(x)\n"
+    loop += "    specs[k] = [nh.Spec(g, [(3,)], reference=lambda x: 6 * x, checks=['reference'])]"
+    for cell in (FUNCTION.format(2), loop, FUNCTION.format(3)):
+        shell.run_cell(cell, store_history=True).raise_error()
+    assert [report.ok for report in shell.run_cell("%validate specs").result] == [False, True]
+
+
+def test_a_name_that_is_not_defined_never_means_the_built_in(shell):
+    assert "%validate builtin:layer_norm" in str(shell.run_cell("%validate layer_norm").error_in_exec)
+    assert shell.run_cell("%validate builtin:relu").result.name == "relu"
+
+
+ONE, OTHER = "__global__ void one(int* y) { *y = 1; }", "__global__ void other(int* y) { y[0] += 5; }"
+
+
+@pytest.mark.parametrize(
+    ("edited", "cell_id"),
+    [
+        ("%%cuda\n__global__ void one(int* y { *y = 2; }", None),
+        (f"%%cuda\n__global__ void one(int* y {{ *y = 2; }}\n{OTHER}", None),
+        ("%%cuda\n__globl__ void one(int* y) { *y = 2; }", None),
+        (f"%%cuda\nvoid one(int* y) {{ *y = 2; }}\n{OTHER}", None),
+        ("%%cuda\n__global__ void oen(int* y) { *y = 1; }", None),
+        ("%%cuda\n__global__ viod oen(int* y) { *y = 1; }", None),
+        (f"%%cuda fast\n{ONE}", None),
+        (f"%%cuda\n{OTHER}", "first"),
+    ],
+)
+def test_a_kernel_that_its_edited_cell_no_longer_gives_stops_running(shell, edited, cell_id):
+    y = np.zeros(1, np.int32)
+    shell.run_cell(f"%%cuda\n{ONE}", cell_id=cell_id).raise_error()
+    held = shell.user_ns["one"]
+    shell.run_cell(edited, cell_id=cell_id)
+    with pytest.raises(nh.CompileError):
+        held(y, block=1)
+    shell.run_cell(f"%%cuda\n{ONE}", cell_id=cell_id).raise_error()
+    held(y, block=1)
+    assert y[0] == 1
+
+
+def test_another_cell_leaves_a_kernel_alone(shell):
+    for cell in (ONE, OTHER, OTHER.replace("+=", "+ ="), "__global__ void two(int* y) { *y = 2; }"):
+        shell.run_cell(f"%%cuda\n{cell}")
+    shell.user_ns["one"](y := np.zeros(1, np.int32), block=1)
+    assert y[0] == 1
 
 
 def test_the_tutorial_finds_and_fixes_three_faults(root, tmp_path, tmp_path_factory):
@@ -80,10 +157,9 @@ def test_the_tutorial_finds_and_fixes_three_faults(root, tmp_path, tmp_path_fact
         shutil.copy(root / "examples" / "tutorial.ipynb", tmp_path),
         Supervisor(tmp_path_factory.mktemp("k"), Limits()),
     )
-    assert run_notebook(tutorial, tmp_path / "ran.ipynb", {}, supervisor, folder=str(tmp_path)) == ""
-    shown = [
-        o.get("data", {}) for cell in nbformat.read(tmp_path / "ran.ipynb", 4).cells for o in cell.get("outputs", ())
-    ]
+    ran, cause = run_notebook(tutorial, {}, supervisor, folder=str(tmp_path))
+    assert cause == ""
+    shown = [o.get("data", {}) for cell in ran.cells for o in cell.get("outputs", ())]
     reports = [data[MIME_TYPE]["results"] for data in shown if MIME_TYPE in data]
     failing = [[r["check"] for r in results if nh.Status(r["status"]).is_failure] for results in reports]
     assert failing == [["gpu"], ["reference"], ["differential"], []]

@@ -82,7 +82,7 @@ def test_a_nightly_folder_opens(released):
         return json.loads(path.read_text())
 
     archive = Archive(released / "nightly")
-    (digest,) = archive.history()
+    (digest,) = archive.history().runs
     assert_holds(asdict(digest), stored("history/*.json"))
     assert_holds(archive.replays("layers.py:overwrites"), stored("replay/*.json")["cases"])
     stopped = Night.latest(archive)

@@ -1,5 +1,6 @@
 """`check`, `report`, `tune`, `list` and `doctor`."""
 
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
@@ -24,20 +25,22 @@ from notebook_harness.cli.options import (
     split_names,
 )
 from notebook_harness.cli.terminal import progress_bar, running, say
+from notebook_harness.core.summary import Summary
 from notebook_harness.cuda.session import choose_device
 from notebook_harness.runs.doctor import diagnose
 from notebook_harness.runs.process.limits import DEFAULT_SECONDS, Limits
 from notebook_harness.runs.process.sandbox import Sandbox
+from notebook_harness.runs.reports import index
 from notebook_harness.runs.reports.execution import loading_meanwhile
-from notebook_harness.runs.reports.folder import alone_in, write_reports
+from notebook_harness.runs.reports.folder import ReportFolder, alone_in
 from notebook_harness.runs.reports.planning import INDEX, check_in, make_plan
 from notebook_harness.runs.request import Request
 from notebook_harness.runs.targets import with_inputs
 from notebook_harness.validation.report import Report
 
 
-def _check_pairs(files: list[Path] | None, device: str | None, alone: bool) -> list[bool]:
-    """The verdict on these files, if there are any. With no target beside them, the command ends here."""
+def _check_pairs(files: list[Path] | None, device: str | None, alone: bool) -> list[int]:
+    """The exit status for these files, if there are any. With no target beside them, the command ends here."""
     if not files:
         return []
     from notebook_harness.runs.pair_files import check_pair_files
@@ -46,7 +49,12 @@ def _check_pairs(files: list[Path] | None, device: str | None, alone: bool) -> l
     say(str(found))
     if alone:
         raise typer.Exit(0 if found.ok else 1)
-    return [found.ok]
+    return [0 if found.ok else 1]
+
+
+def _status(summary: Summary, is_mistake: bool) -> int:
+    """A mistake that shows only once a layer runs costs that layer alone, and is still a wrong call."""
+    return 2 if is_mistake else 0 if summary.ok else 1
 
 
 def check(
@@ -64,13 +72,13 @@ def check(
     limits = Limits(timeout or DEFAULT_SECONDS, memory)
     with running(), Sandbox(limits) as sandbox:
         choose_device(device)
-        verdicts = _check_pairs(pairs, device, alone=not targets)
+        statuses = _check_pairs(pairs, device, alone=not targets)
         overrides = Request("", None, seed, split_names(checks), case, device)
-        for job in make_plan(sandbox, with_inputs(targets or [], inputs), overrides, limits, informing=False).jobs:
-            found = Report(check_in(sandbox, job))
-            say("\n" * bool(verdicts) + str(found))
-            verdicts.append(found.ok)
-    raise typer.Exit(0 if all(verdicts) else 1)
+        for job in make_plan(sandbox, with_inputs(targets or [], inputs), overrides, limits).jobs:
+            summary, is_mistake = check_in(sandbox, job)
+            say(("\n" if statuses else "") + str(Report(summary)))
+            statuses.append(_status(summary, is_mistake))
+    raise typer.Exit(max(statuses))
 
 
 def report(
@@ -92,15 +100,24 @@ def report(
     """Execute a report notebook for each layer, and write .ipynb, .html and .json, with an index."""
     limits = Limits(timeout or DEFAULT_SECONDS, memory)
     with running():
-        verdicts = _check_pairs(pairs, device, alone=not targets)
-        overrides = Request("", None, seed, split_names(checks), case, checked_device(device, scheduler))
+        statuses = _check_pairs(pairs, device, alone=not targets)
+        overrides = Request("", None, seed, split_names(checks), case, checked_device(device, now=not scheduler))
         with loading_meanwhile(), Sandbox(limits) as sandbox:
             plan = make_plan(sandbox, with_inputs(targets or [], inputs), overrides, limits, template)
-        with alone_in(out, say), progress_bar(len(plan.jobs)) as finished:
-            summaries = write_reports(plan.jobs, out, choose_runner(jobs, scheduler, plan.opened, send), finished)
-    verified = sum(summary.ok and not summary.only_measured for summary in summaries)
-    say(f"{verified} of {len(summaries)} ok: {out / INDEX}.html")
-    raise typer.Exit(0 if all(verdicts) and all(summary.ok for summary in summaries) else 1)
+        with alone_in(out, say):
+            folder = ReportFolder(out)
+            placed = folder.place(plan.jobs)
+            runner = choose_runner(jobs, scheduler, plan.opened, send)
+            with progress_bar(len(placed)) as finished, closing(folder.fill(placed, runner)) as outcomes:
+                for _, outcome in outcomes:
+                    finished(outcome.summary)
+                    statuses.append(_status(outcome.summary, outcome.is_mistake))
+        ours = [folder.reports[job.stem].summary for job in placed]
+        verified = sum(summary.ok and not summary.only_measured for summary in ours)
+        say(f"{verified} of {len(ours)} ok: {out / INDEX}.html")
+        if len(folder.reports) > len(ours):
+            say(f"with the earlier reports in that folder, {index.verdict(folder.reports.values())}")
+    raise typer.Exit(max(statuses))
 
 
 def tune(

@@ -29,11 +29,12 @@ from notebook_harness.errors import UsageError
 from notebook_harness.runs.nightly.archive import Archive
 from notebook_harness.runs.nightly.night import Night
 from notebook_harness.runs.nightly.settings import DEFAULT_EXTRA_CASES, Settings
-from notebook_harness.runs.nightly.summary import since
+from notebook_harness.runs.nightly.summary import VIEWS, since
 from notebook_harness.runs.process.limits import Limits
 from notebook_harness.runs.process.sandbox import Sandbox
 from notebook_harness.runs.reports.execution import loading_meanwhile
 from notebook_harness.runs.reports.folder import alone_in
+from notebook_harness.runs.reports.ownership import OutputFolder
 from notebook_harness.runs.reports.planning import INDEX, make_plan
 from notebook_harness.runs.request import Request
 from notebook_harness.runs.targets import with_inputs
@@ -86,6 +87,7 @@ def nightly(
             raise UsageError('nightly needs a folder: give --out DIR, or set out = "DIR" in [tool.notebook-harness]')
         archive = Archive(settings.out)
         with alone_in(archive.folder, say):
+            OutputFolder(archive.folder).claim(VIEWS)
             night = Night.latest(archive) if resume else _start_night(archive, settings, seed)
             left = len(night.unfinished_jobs())
             state = "it has already finished" if night.is_finished else f"{left} of {len(night.jobs)} layers to do"
@@ -93,7 +95,7 @@ def nightly(
             try:
                 with progress_bar(left) as finished:
                     night.work(choose_runner(settings.jobs, settings.scheduler, night.opened, settings.send), finished)
-                history, changes = night.conclude()
+                (history, unreadable), changes = night.conclude()
             except BaseException:
                 typer.echo(
                     f"To finish this run: notebook-harness nightly --resume --out {quote(str(archive.folder))}",
@@ -102,6 +104,8 @@ def nightly(
                 raise
             if settings.keep:
                 archive.prune(settings.keep)
+    for problem in unreadable.values():
+        say(f"left out of the history: {problem}")
     listed = [str(change) for change in changes[:_CHANGES_PRINTED]] or ["nothing"]
     say("\n  ".join([f"{since(history)}:", *listed, *["…"] * (len(changes) > _CHANGES_PRINTED)]))
     say(f"{history[-1].verdict}: {archive.folder / INDEX}.html")
@@ -110,7 +114,7 @@ def nightly(
 
 def _start_night(archive: Archive, settings: Settings, seed: int | None) -> Night:
     seed = secrets.randbelow(2**31) if seed is None else seed
-    limits, device = Limits(settings.timeout, settings.memory), checked_device(settings.device, settings.scheduler)
+    limits, device = Limits(settings.timeout, settings.memory), checked_device(settings.device, now=False)
     overrides = Request("", None, seed, settings.checks, None, device, extra_cases=settings.extra_cases)
     with chdir(settings.folder), loading_meanwhile(), Sandbox(limits) as sandbox:
         texts = with_inputs(settings.targets or [], settings.inputs and Path(os.path.relpath(settings.inputs)))

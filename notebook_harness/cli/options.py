@@ -46,9 +46,9 @@ def split_names(checks: str | None) -> list[str] | None:
     return None if checks is None else [name.strip() for name in checks.split(",") if name.strip()]
 
 
-def checked_device(device: str | None, scheduler: str | None) -> str | None:
-    """On a cluster, whether there is a GPU is for the workers to say."""
-    if scheduler:
+def checked_device(device: str | None, now: bool) -> str | None:
+    """If not `now`, each notebook says whether there is a GPU: it may run on a cluster, or in a nightly run."""
+    if not now:
         return None if (asked := device_asked_for(device)) == "auto" and not device else asked
     choose_device(device)
     return device

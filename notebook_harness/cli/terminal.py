@@ -1,6 +1,8 @@
 """What the commands print, and how they end."""
 
+import io
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,11 +14,12 @@ from rich.text import Text
 
 from notebook_harness.core.summary import Summary
 from notebook_harness.errors import UsageError
+from notebook_harness.notebook.markup import printable
 
 
 def say(text: str) -> None:
     """Users' text is printed as it is, never read as markup."""
-    styled = Text(text)
+    styled = Text(printable(text))
     styled.highlight_regex(r"\b(NOT OK|FAILED|CRASHED|BROKEN)\b", "bold red")
     styled.highlight_regex(r"\b(INCOMPLETE|XFAILED)\b", "bold yellow")
     styled.highlight_regex(r"\b(is ok|PASSED)\b", "green")
@@ -31,12 +34,14 @@ def running() -> Iterator[None]:
         typer.echo(f"stopped by {signal.Signals(number).name}", err=True)
         raise SystemExit(128 + number)
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal or a pipe may not take every character
+        sys.stdout.reconfigure(errors="backslashreplace")
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.signal(number, stop) for number in numbers}
     try:
         yield
     except (UsageError, OSError) as error:
-        typer.echo(f"error: {error}", err=True)
+        typer.echo(printable(f"error: {error}"), err=True)
         raise typer.Exit(2) from None
     finally:
         for number, handler in before.items():

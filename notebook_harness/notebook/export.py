@@ -1,7 +1,5 @@
 """Notebooks to and from text, and to HTML that loads nothing from the network."""
 
-import html
-import string
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,7 +8,7 @@ from nbformat import NotebookNode, v4
 
 from notebook_harness.core.summary import Summary
 from notebook_harness.errors import UsageError
-from notebook_harness.files import shipped
+from notebook_harness.notebook import markup
 
 #: Cell tags: the page shows only the outputs of the first kind, and nothing of the second.
 OUTPUT_ONLY, NOTEBOOK_ONLY = "output-only", "notebook-only"
@@ -50,7 +48,7 @@ def to_text(notebook: NotebookNode) -> str:
 def read_notebook(text: str) -> NotebookNode:
     try:
         return nbformat.reads(text, as_version=4)
-    except (ValueError, AttributeError, nbformat.ValidationError) as error:
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError, nbformat.ValidationError) as error:
         raise UsageError(f"this is not a notebook ({str(error)[:200]})") from None
 
 
@@ -88,5 +86,4 @@ def to_html(notebook: NotebookNode, title: str) -> str:
         exclude_anchor_links=True,
     )
     body, _ = exporter.from_notebook_node(notebook)
-    page = string.Template((shipped("templates") / "page.html").read_text(encoding="utf-8"))
-    return page.substitute(title=html.escape(title), body=body, code_style=HtmlFormatter().get_style_defs(".highlight"))
+    return markup.page(title, body, HtmlFormatter().get_style_defs(".highlight"))

@@ -5,27 +5,37 @@ An untrusted JupyterLab strips style sheets and scripts, so everything here read
 
 import html
 import re
+import string
 from collections.abc import Iterable, Sequence
 from urllib.parse import quote, urlsplit
 
 from notebook_harness.errors import UsageError
+from notebook_harness.files import shipped
 
 _FOLD_LINES, _FOLD_CHARACTERS = 30, 4000
 _MARKDOWN_SIGNS = re.compile(r"[\\`*\[\]<>&$#|~{}]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=\d)[.)](?= )", re.MULTILINE)
 _ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;", "$": "<span>&#36;</span>"}
+_TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\r(?=\n)")
+#: Control characters, those that reverse the text after them, and what isn't Unicode at all.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 class Html(str):
     """Markup that we built, which is not escaped again."""
 
 
+def printable(text: str) -> str:
+    """A terminal's colours are dropped, and any other character that can't be shown is spelt as in Python."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], _TERMINAL_CODES.sub("", text).replace("\r", "\n"))
+
+
 def escape(value: object) -> Html:
-    return value if isinstance(value, Html) else Html(html.escape(str(value)))
+    return value if isinstance(value, Html) else Html(html.escape(printable(str(value))))
 
 
 def markdown(text: object) -> str:
     """Markdown that renders as exactly this text."""
-    plain = "\n".join(line.strip() for line in str(text).splitlines())
+    plain = "\n".join(line.strip() for line in printable(str(text)).splitlines())
     return _MARKDOWN_SIGNS.sub(lambda found: _ENTITIES.get(found[0], f"&#{ord(found[0])};"), plain)
 
 
@@ -36,6 +46,12 @@ def join(parts: Iterable[object], between: str = "") -> Html:
 def tag(name: str, *content: object, **attributes: str) -> Html:
     listed = "".join(f' {key.rstrip("_")}="{html.escape(value)}"' for key, value in attributes.items())
     return Html(f"<{name}{listed}>{join(content)}</{name}>")
+
+
+def page(title: str, body: str, code_style: str = "") -> str:
+    """A whole page, which loads nothing from the network. `body` is HTML."""
+    shell = string.Template((shipped("templates") / "page.html").read_text(encoding="utf-8"))
+    return shell.substitute(title=escape(title), body=printable(body), code_style=code_style)
 
 
 def link(target: str, text: object) -> Html:

@@ -1,8 +1,7 @@
 """A layer's report: the verdict, then a section per check, failures first."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
-from urllib.parse import quote
 
 from notebook_harness.checks import CHECKS
 from notebook_harness.core.result import Comparison, Finding, Listing, Plot, Result, Status, Table
@@ -12,8 +11,8 @@ from notebook_harness.notebook.markup import Html, join, tag
 from notebook_harness.notebook.output import NotebookOutput, encoded_png
 from notebook_harness.numerics.statistics import ErrorStats
 
-_GREEN, _RED, _AMBER, _GREY, _BLUE = "#2e7d32", "#c62828", "#b26a00", "#757575", "#0b5cad"
-_COLOURS = {Status.PASSED: _GREEN, Status.SKIPPED: _GREY, Status.XFAILED: _AMBER, Status.INCOMPLETE: _AMBER}
+GREEN, RED, AMBER, GREY, BLUE = "#2e7d32", "#c62828", "#b26a00", "#757575", "#0b5cad"
+_COLOURS = {Status.PASSED: GREEN, Status.SKIPPED: GREY, Status.XFAILED: AMBER, Status.INCOMPLETE: AMBER}
 _CASES_SHOWN = 6
 #: A longer table is folded, and a larger graph is not drawn.
 _ROWS_SHOWN, _BOXES_DRAWN = 24, 80
@@ -21,22 +20,22 @@ _CASE_COLUMNS = ("#", "case", "verdict", "worst array", "error", "allowed", "err
 
 
 def badge(status: Status) -> Html:
-    return tag("b", status, style=f"color: {_COLOURS.get(status, _RED)}")
+    return tag("b", status, style=f"color: {_COLOURS.get(status, RED)}")
 
 
-def _badge_of(result: Result) -> Html:
+def badge_of(result: Result) -> Html:
     """A check that only informs has judged nothing, so it gets no green."""
     measured = result.informs and result.status == Status.PASSED
-    return tag("b", "measured", style=f"color: {_BLUE}") if measured else badge(result.status)
+    return tag("b", "measured", style=f"color: {BLUE}") if measured else badge(result.status)
 
 
-def _layer_verdict(summary: Summary) -> tuple[str, str]:
+def layer_verdict(summary: Summary) -> tuple[str, str]:
     """A word and its colour."""
-    return ("NOT OK", _RED) if not summary.ok else ("not verified", _BLUE) if summary.only_measured else ("ok", _GREEN)
+    return ("NOT OK", RED) if not summary.ok else ("not verified", BLUE) if summary.only_measured else ("ok", GREEN)
 
 
 def banner(text: str, ok: bool, colour: str = "") -> Html:
-    colour = colour or (_GREEN if ok else _RED)
+    colour = colour or (GREEN if ok else RED)
     return tag(
         "p",
         tag("b", text),
@@ -65,7 +64,7 @@ def _overview(summary: Summary, linked: bool) -> Html:
     rows = [
         (
             markup.link(f"#{result.check}", _heading(result)) if linked else result.check,
-            _badge_of(result),
+            badge_of(result),
             _finding(result),
         )
         for result in _failures_first(summary)
@@ -73,7 +72,7 @@ def _overview(summary: Summary, linked: bool) -> Html:
     gaps = [item for item in summary.unverified if item.removesuffix(": not run") not in summary.not_run]
     gaps += [f"{', '.join(summary.not_run)}: not run"] * bool(summary.not_run)
     unverified = [tag("p", tag("b", "Unverified")), markup.bullets(gaps)] if gaps else []
-    verdict = banner(summary.verdict, summary.ok, _layer_verdict(summary)[1])
+    verdict = banner(summary.verdict, summary.ok, layer_verdict(summary)[1])
     return join([verdict, markup.table(("check", "status", "finding"), rows), *unverified])
 
 
@@ -198,7 +197,7 @@ def _write_tables(log: NotebookOutput, tables: Iterable[Table]) -> None:
 
 def _write_evidence(log: NotebookOutput, result: Result) -> None:
     detailed = "\n" in result.message
-    status = tag("p", _badge_of(result), "" if detailed else f": {result.message}")
+    status = tag("p", badge_of(result), "" if detailed else f": {result.message}")
     log.bundle(
         {
             "text/html": join([status, _diagnosis(result) if detailed else ""]),
@@ -226,7 +225,7 @@ def marked_source(listing: Listing) -> Html:
     for number, line in enumerate(listing.text.split("\n"), 1):
         marked = number in listing.marks
         text = f"{'▶' if marked else ' '}{number:4}  {line}\n"
-        lines.append(tag("b", text, style=f"color: {_RED}") if marked else text)
+        lines.append(tag("b", text, style=f"color: {RED}") if marked else text)
     return tag("pre", *lines)
 
 
@@ -314,31 +313,3 @@ def _statistics(stats: ErrorStats) -> Html:
     return markup.folded(
         "Error statistics over all cases", markup.table(("error", "count", "mean", "spread", "maximum"), rows)
     )
-
-
-def write_index(log: NotebookOutput, summaries: Mapping[str, Summary]) -> None:
-    """A table of layers by checks. `summaries` is keyed by the stem of each report's files."""
-    good = sum(summary.ok for summary in summaries.values())
-    checks = list(dict.fromkeys(result.check for summary in summaries.values() for result in summary.results))
-    rows, problems = [], []
-    for stem, summary in sorted(summaries.items(), key=lambda item: item[1].ok):
-        page, by_check = f"{quote(stem)}.html", {result.check: result for result in summary.results}
-        cells = [markup.link(f"{page}#{c}", _badge_of(by_check[c])) if c in by_check else "not run" for c in checks]
-        word, colour = _layer_verdict(summary)
-        verdict = tag("b", word, style=f"color: {colour}")
-        files = join((markup.link(f"{quote(stem)}.{suffix}", suffix) for suffix in ("ipynb", "json")), " · ")
-        rows.append((markup.link(page, summary.name), verdict, *cells, files))
-        problems += [
-            join([markup.link(f"{page}#{r.check}", f"{summary.name}, {r.check}"), f": {r.headline}"])
-            for r in summary.failures
-        ]
-    verdict_text = f"{good} of {len(summaries)} layers are ok"
-    if measured := sum(summary.ok and summary.only_measured for summary in summaries.values()):
-        verdict_text += f", but {measured} only measured and NOT VERIFIED"
-    log.h1("Layer reports")
-    log.bundle({"text/html": banner(verdict_text, good == len(summaries)), "text/plain": verdict_text})
-    log.table(rows, ("layer", "verdict", *checks, "files"))
-    if problems:
-        log.bundle({"text/html": markup.bullets(problems), "text/plain": f"{len(problems)} failures"})
-    if devices := sorted({summary.device for summary in summaries.values() if summary.device}):
-        log.p(f"Kernels ran on: {', '.join(devices)}. Each report lists what went unverified.")

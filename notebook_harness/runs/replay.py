@@ -14,6 +14,7 @@ from notebook_harness.validation.report import Report
 from notebook_harness.validation.validate import run
 
 _TITLE = "Cases that failed on earlier nights, replayed"
+STILL_FAILING = "tonight's cases found nothing, but cases from earlier nights still fail"
 _FAILING = (Status.FAILED, Status.CRASHED)
 #: While this many of a check's stored cases still fail, more failures are the same unfixed fault, and aren't stored.
 _ENOUGH = 64
@@ -86,7 +87,7 @@ def _merged(result: Result, outcomes: list[_Outcome]) -> Result:
     first = next((o.result for o in outcomes if o.result and o.result.status in _FAILING), None)
     if first is None or result.status in _FAILING:
         return result
-    message = f"{first.message}\ntonight's cases found nothing, but cases from earlier nights still fail"
+    message = f"{first.message}\n{STILL_FAILING}"
     return replace(result, status=first.status, message=message, part=first.part)
 
 

@@ -10,13 +10,15 @@ from typing import TYPE_CHECKING, Any, Self
 from notebook_harness.core.summary import Summary
 from notebook_harness.cuda import session
 from notebook_harness.errors import IncompleteError, UsageError, unknown
-from notebook_harness.files import safe_stem
+from notebook_harness.notebook.markup import printable
 from notebook_harness.notebook.output import NotebookOutput
-from notebook_harness.runs import targets
+from notebook_harness.runs import places, targets
+from notebook_harness.runs.collecting import collect
 from notebook_harness.runs.process.limits import Limits
 from notebook_harness.runs.process.sandbox import DiedError, Sandbox
 from notebook_harness.runs.reports.execution import Job, crashed, execute
-from notebook_harness.runs.reports.folder import save
+from notebook_harness.runs.reports.folder import ReportFolder
+from notebook_harness.runs.reports.workers import Outcomes
 from notebook_harness.tuning.cache import Cache
 from notebook_harness.tuning.search import Searcher, progress_bar
 from notebook_harness.tuning.spec import Tuning
@@ -48,32 +50,37 @@ class TuningRequest:
 
     def tunings(self) -> dict[str, Tuning]:
         """By the target that names each alone."""
-        module, home, wanted = targets.import_home(self.target)
+        target = places.expanded(self.target)
+        targets.check_not_empty(target)
+        with targets.its_imports(target, afresh=True):
+            module, home, wanted = targets.import_home(target)
+            variables = collect(module, Tuning)
         found: dict[str, Tuning] = {}
-        for variable, value in vars(module).items():
-            listed = [item for item in (value if isinstance(value, list | tuple) else [value]) if type(item) is Tuning]
+        for variable, listed in variables.items():
             for number, tuning in enumerate(listed, 1):
-                name = tuning.name or (variable if value is tuning else f"{variable}-{number}")
+                is_alone = vars(module).get(variable) is tuning
+                name = printable(tuning.name or (variable if is_alone else f"{variable}-{number}"))
                 if tuning not in found.values():
                     found[name if name not in found else f"{name}-{len(found) + 1}"] = tuning
         if not found:
             raise UsageError(f"{home} has nothing to tune. Add, at the top level: search = nh.Tuning(kernel, ...)")
-        named = vars(module).get(wanted)
-        held = named if isinstance(named, list | tuple) else [named]
+        held = variables.get(wanted, ())
         chosen = [n for n, tuning in found.items() if wanted in ("", n) or any(tuning is item for item in held)]
         if not chosen:
             raise unknown(f"tuning in {home}:", wanted, found)
-        given = {"seed": self.seed, "sample": self.sample, "seconds": self.seconds, "cache": self.cache}
+        cache = self.cache and places.expanded(self.cache)
+        given = {"seed": self.seed, "sample": self.sample, "seconds": self.seconds, "cache": cache}
         overrides: dict[str, Any] = {option: value for option, value in given.items() if value is not None}
         return {f"{home}:{name}": replace(found[name], name=name, **overrides) for name in chosen}
 
     def tune(self) -> "TuningFrame":
         from notebook_harness.tuning.frame import tune
 
-        with contextlib.chdir(self.folder or Path.cwd()):
+        with contextlib.chdir(places.located(self.folder)):
             if len(found := self.tunings()) > 1:
                 raise UsageError(f"a notebook takes one tuning. Choose from: {', '.join(found)}.")
-            return tune(next(iter(found.values())), device=self.device, progress=False)
+            with targets.its_imports(places.expanded(self.target)):
+                return tune(next(iter(found.values())), device=self.device, progress=False)
 
 
 def show(results: "TuningFrame") -> None:
@@ -88,12 +95,16 @@ def write_tunings(
     with Sandbox(limits) as sandbox:
         jobs: dict[str, Job] = {}
         for text in texts:
-            jobs |= _jobs(sandbox, replace(overrides, target=text, folder=str(Path.cwd())), limits)
-        taken: set[str] = set()
-        for job in [replace(job, stem=safe_stem(job.name, taken)) for job in jobs.values()]:
-            cause = job.broken or _fill_cache(sandbox, job)
-            outcome = crashed(job, cause) if cause else execute(job)
-            save(job, outcome, out)
+            target = places.from_folder(places.expanded(text), Path.cwd())
+            jobs |= _jobs(sandbox, replace(overrides, target=target, folder=str(Path.cwd())), limits)
+
+        def search(placed: Sequence[Job]) -> Outcomes:
+            for job in placed:
+                cause = job.broken or _fill_cache(sandbox, job)
+                yield job, crashed(job, cause) if cause else execute(job)
+
+        folder = ReportFolder(out, indexed=False)
+        for job, outcome in folder.fill(folder.place(list(jobs.values())), search):
             yield outcome.summary, out / f"{job.stem}.html"
 
 
@@ -102,14 +113,17 @@ def _jobs(sandbox: Sandbox, request: TuningRequest, limits: Limits) -> dict[str,
         parameters = asdict(replace(request, target=target))
         return Job(name, parameters, "tuning.ipynb", ("tuning",), limits=limits, broken=broken)
 
+    sandbox.reserve_for(targets.home_of(request.target))
     try:
         return {target: job(name, target) for target, name in sandbox.call(_plan, asdict(request)).items()}
     except DiedError as error:
-        return {request.target: job(request.target, request.target, f"importing {request.target} failed: {error}")}
+        name = places.published_target(request.target, request.folder)
+        return {request.target: job(name, request.target, f"importing {request.target} failed: {error}")}
 
 
 def _fill_cache(sandbox: Sandbox, job: Job) -> str:
     """Why the search stopped short; empty if it didn't."""
+    sandbox.reserve_for(targets.home_of(job.target))
     with progress_bar(wanted=True) as bar:
         task = bar.add_task(f"tuning {job.name}", total=None)
         try:
@@ -130,15 +144,16 @@ _searches: dict[str, Iterator[dict[str, Any]]] = {}
 def _plan(parameters: dict[str, Any]) -> dict[str, str]:
     request = TuningRequest(**parameters)
     tunings = request.tunings()
-    _searches.update({target: _steps(Searcher(tuning, request.device)) for target, tuning in tunings.items()})
+    with targets.its_imports(request.target):
+        _searches.update({target: _steps(Searcher(tuning, request.device)) for target, tuning in tunings.items()})
     return {target: tuning.title for target, tuning in tunings.items()}
 
 
 def _step(parameters: dict[str, Any]) -> dict[str, Any] | None:
-    if parameters["target"] not in _searches:  # the sandbox has died since, in another search
+    if parameters["target"] not in _searches:  # the sandbox has been ended since, or has died
         _plan(parameters)
     try:
-        with session.using(device=parameters["device"]):
+        with targets.its_imports(parameters["target"]), session.using(device=parameters["device"]):
             return next(_searches[parameters["target"]], None)
     except IncompleteError as error:
         return {"stopped": str(error)}

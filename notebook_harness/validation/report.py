@@ -10,7 +10,10 @@ from notebook_harness.core.spec import Spec
 from notebook_harness.core.summary import MIME_TYPE, Summary
 from notebook_harness.errors import UsageError, unknown
 from notebook_harness.files import write_atomically
+from notebook_harness.notebook.markup import printable
+from notebook_harness.notebook.scrubbing import Scrubber
 from notebook_harness.validation.failing_arrays import failing_arrays
+from notebook_harness.validation.records import DAMAGE, well_typed
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -21,6 +24,17 @@ if TYPE_CHECKING:
 _SUFFIXES = (".ipynb", ".html", ".json")
 #: Follows a report's stem. A bare ".npz" might be the name of the user's own data.
 ARRAYS_SUFFIX = ".failures.npz"
+
+
+def holds_failing_arrays(path: Path) -> bool:
+    """Whether we wrote this file, as opposed to one of the user's that has the same name."""
+    import zipfile
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return not path.is_symlink() and any(name.endswith(".failure.npy") for name in archive.namelist())
+    except (OSError, zipfile.BadZipFile):
+        return False
 
 
 class Report:
@@ -65,7 +79,7 @@ class Report:
         others = [result for result in self.results if not result.status.is_failure]
         lines = [self.summary.verdict, *map(self._paragraph, (*self.failures, *others))]
         lines += [f"device: {self.summary.device}"] * bool(self.summary.device)
-        return "\n".join(lines + [f"unverified: {item}" for item in self.unverified])
+        return printable("\n".join(lines + [f"unverified: {item}" for item in self.unverified]))
 
     __repr__ = __str__
 
@@ -123,33 +137,42 @@ class Report:
         path = Path(path)
         if path.suffix not in _SUFFIXES:
             raise unknown("report format", path.suffix, _SUFFIXES)
-        if arrays := failing_arrays(self.summary):
-            write_atomically(path.with_suffix(ARRAYS_SUFFIX), arrays)
-        elif self.spec is not None:  # a loaded report has no arrays, but those on disk may be its own
-            path.with_suffix(ARRAYS_SUFFIX).unlink(missing_ok=True)
+        summary, beside = Scrubber().record(self.summary), path.with_suffix(ARRAYS_SUFFIX)
+        if arrays := failing_arrays(summary):
+            if os.path.lexists(beside) and not holds_failing_arrays(beside):
+                raise UsageError(f"{beside} wasn't written by notebook-harness. Move it, or save under another name.")
+            write_atomically(beside, arrays)
+        elif self.spec is not None and holds_failing_arrays(beside):  # those of a loaded report may be its own
+            beside.unlink()
         if path.suffix == ".json":
-            write_atomically(path, json.dumps(self.summary.to_json(), indent=1, allow_nan=False))
+            write_atomically(path, json.dumps(summary.to_json(), indent=1, allow_nan=False))
             return path
         from notebook_harness.notebook.output import NotebookOutput
         from notebook_harness.notebook.sections import write_report
 
-        log = NotebookOutput(title=self.name, display=False)
-        write_report(log, self.summary, rerunnable=False)
+        log = NotebookOutput(title=summary.name, display=False)
+        write_report(log, summary, rerunnable=False)
         return log.save(path)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """From a saved `.json` or `.ipynb`."""
-        text = Path(path).read_text(encoding="utf-8-sig")
-        if Path(path).suffix != ".ipynb":
-            return cls(Summary.from_json(text))
-        from notebook_harness.notebook.export import read_notebook, stored_summary
+        try:
+            text = Path(path).read_text(encoding="utf-8-sig")
+            if Path(path).suffix != ".ipynb":
+                return cls(well_typed(Summary.from_json(text)))
+            from notebook_harness.notebook.export import read_notebook, stored_summary
 
-        if (summary := stored_summary(read_notebook(text))) is None:
-            raise UsageError(f"{path} holds no notebook-harness results")
-        return cls(summary)
+            if (summary := stored_summary(read_notebook(text))) is None:
+                raise UsageError("it holds no notebook-harness results")
+            return cls(well_typed(summary))
+        except UnicodeDecodeError:
+            raise UsageError(f"{path} can't be loaded: it isn't UTF-8 text. Give a report's .json or .ipynb.") from None
+        except DAMAGE as error:
+            raise UsageError(f"{path} can't be loaded: {error}") from None
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
         from notebook_harness.notebook.sections import brief_html
 
-        return {"text/plain": str(self), "text/html": brief_html(self.summary), MIME_TYPE: self.summary.to_json()}
+        summary = Scrubber().record(self.summary)  # the notebook that shows this may be published
+        return {"text/plain": str(Report(summary)), "text/html": brief_html(summary), MIME_TYPE: summary.to_json()}

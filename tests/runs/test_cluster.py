@@ -117,9 +117,8 @@ def test_a_run_outlives_a_worker_and_leaves_nothing_when_killed(scheduler, worke
     assert (reports / "held.where").read_text().startswith(str(tmp_path / f"worker{'6' if gpu == '4' else '4'}"))
     assert (reports / "held_files" / "note.txt").read_text() == "a note"
     assert 'href="held_files/note.txt"' in (reports / "held.html").read_text()
-    assert json.loads((reports / "held.ipynb").read_text())["metadata"]["papermill"]["parameters"]["folder"] == str(
-        project
-    )
+    parameters = json.loads((reports / "held.ipynb").read_text())["metadata"]["papermill"]["parameters"]
+    assert (reports / parameters["folder"]).resolve() == project
 
 
 def test_a_cluster_without_workers_is_given_up_on(scheduler, monkeypatch):

@@ -1,7 +1,6 @@
 """Hands jobs to a Dask scheduler, and runs them on its workers."""
 
 import contextlib
-import json
 import os
 import queue
 import tempfile
@@ -119,12 +118,8 @@ def _work(job: Job, files: bytes) -> Outcome:
         return task is None or task.state == "cancelled"
 
     with tempfile.TemporaryDirectory(dir=worker.local_directory) as scratch, _own_gpu(_gpu_count(worker)) as chosen:
-        folder = Path(scratch).resolve()
-        outcome = execute(replace(upload.unpack(files, job, folder), environment=chosen), abandoned)
-    if home := job.parameters.get("folder"):  # so that Run All, and the lines that rerun a case, work for the caller
-        theirs, ours = (json.dumps(str(path), ensure_ascii=False)[1:-1].encode() for path in (folder, home))
-        outcome.files.update({name: outcome.files[name].replace(theirs, ours) for name in (".ipynb", ".json")})
-    return outcome
+        moved = upload.unpack(files, job, Path(scratch).resolve())
+        return execute(replace(moved, environment=chosen), abandoned)
 
 
 @contextlib.contextmanager

@@ -1,12 +1,13 @@
 """What changed since the last run."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from statistics import median
 
 from notebook_harness.core.result import Status
-from notebook_harness.runs.nightly.digest import CheckDigest, LayerDigest, RunDigest
+from notebook_harness.runs.nightly.digest import REPLAY, CheckDigest, LayerDigest, RunDigest
 from notebook_harness.runs.process.journal import WHOLE_RUN
 
 #: Earlier runs whose errors and times set what is usual.
@@ -16,6 +17,9 @@ _ERROR_GROWTH, _ERROR_FLOOR = 3, 0.05
 #: A slowdown must pass the slowest earlier night by a factor, which is larger until the nights show their own noise,
 #: and then by some spreads of the repeats.
 _SETTLED, _SLOWDOWN, _EARLY_SLOWDOWN, _SPREADS, _CLOCK_NOISE = 3, 1.25, 2.0, 3, 2e-5
+#: These say that a check gave no verdict, and not whether it applies to the layer.
+_STOPPED = (Status.CRASHED, Status.INCOMPLETE)
+_RUNS_AGAIN = "it runs to its end again"
 _REFERENCE, _ON_CPU = "reference ", " on CPU"
 
 
@@ -23,6 +27,7 @@ class Kind(StrEnum):
     """The worst first."""
 
     FAILING = "newly failing"
+    CAUSE = "fails differently"
     GONE = "gone"
     SKIPPED = "newly skipped"
     ERROR = "error grown"
@@ -32,6 +37,7 @@ class Kind(StrEnum):
     FIXED = "fixed"
     NEW = "new"
     VERSIONS = "versions differ"
+    UNREADABLE = "history damaged"
 
 
 @dataclass(frozen=True)
@@ -48,8 +54,11 @@ class Change:
         return ": ".join(filter(None, (self.kind, where, self.detail)))
 
 
-def find_changes(history: Sequence[RunDigest]) -> list[Change]:
-    """In the last of these runs. A layer that missed a run is compared with the last run that had it."""
+def find_changes(history: Sequence[RunDigest], unreadable: Iterable[str] = ()) -> list[Change]:
+    """In the last of these runs. A layer that missed a run is compared with the last run that had it.
+
+    `unreadable` are the runs whose digests are missing from the history.
+    """
     *earlier, now = history
     found = []
     for target, layer in now.layers.items():
@@ -63,24 +72,64 @@ def find_changes(history: Sequence[RunDigest]) -> list[Change]:
         found += [Change(kind, detail, target, layer.name, tuple(checks)) for (kind, detail), checks in alike.items()]
     if earlier:
         found += [*_gone(earlier[-1], now), *_versions(earlier[-1], now)]
+    missed = [run for run in unreadable if (earlier[-1].number if earlier else 0) < int(run.partition("_")[0])]
+    found += [Change(Kind.UNREADABLE, f"history/{run}.json can't be read, so that run is left out") for run in missed]
     return sorted(found, key=lambda change: list(Kind).index(change.kind))
 
 
 def _statuses(layer: LayerDigest, past: list[LayerDigest]) -> Iterator[tuple[Kind, str, str]]:
-    before = past[-1].checks if past else {}
+    before, changes = past[-1].checks if past else {}, []
     for name in {**before, **layer.checks}:
-        if change := _transition(name, before.get(name), layer.checks.get(name)):
-            yield change[0], name, change[1]
+        new = layer.checks.get(name)
+        if new.never_ran if new else WHOLE_RUN in layer.checks:
+            continue  # the crash that kept it from running is the news
+        if change := _transition(name, _last_word(name, new, past), new) or _new_cause(name, new, past):
+            changes.append((change[0], name, change[1]))
+    yield from changes
+    if layer.ok and not changes and any(check.status.is_failure for check in before.values()):
+        yield Kind.FIXED, "", _RUNS_AGAIN
     if not layer.ok and not any(c.status.is_failure for c in layer.checks.values()) and (not past or past[-1].ok):
         yield Kind.FAILING, "", "nothing passed"
+
+
+def _last_word(name: str, new: CheckDigest | None, past: list[LayerDigest]) -> CheckDigest | None:
+    """What tonight's result is compared with. A crash that took many checks with it says nothing of any one."""
+    is_idle = name != WHOLE_RUN and (new is None or new.status == Status.SKIPPED)
+    for run in reversed(past):
+        old = run.checks.get(name)
+        if old is None and (name == WHOLE_RUN or WHOLE_RUN not in run.checks):
+            return None
+        if old and not old.never_ran and not (is_idle and _is_general(old, run)):
+            return old
+    return None
+
+
+def _is_general(check: CheckDigest, layer: LayerDigest) -> bool:
+    others = [other for other in layer.checks.values() if other is not check and other.status in _STOPPED]
+    return check.status in _STOPPED and any(other.never_ran or other.headline == check.headline for other in others)
+
+
+def _new_cause(name: str, new: CheckDigest | None, past: list[LayerDigest]) -> tuple[Kind, str] | None:
+    """With a new seed each night, some causes come and go. One is news if this spell of failing hasn't shown it."""
+    nights = (run.checks.get(name) for run in reversed(past[-_BASELINE:]))
+    failing = itertools.takewhile(lambda old: old and old.status.is_failure, nights)
+    spell = [old for old in failing if old and not old.never_ran]
+    if new is None or not new.status.is_failure or not spell:
+        return None
+    known = {cause for old in spell for cause in old.causes} if new.causes.keys() & spell[0].causes.keys() else set()
+    if fresh := [line for cause, line in new.causes.items() if cause not in known]:
+        return Kind.CAUSE, f"{fresh[0]}; it was: {spell[0].headline}"
+    return None
 
 
 def _transition(name: str, old: CheckDigest | None, new: CheckDigest | None) -> tuple[Kind, str] | None:
     was = old.status if old else None
     if new is None:
         if name == WHOLE_RUN:
-            return Kind.FIXED, "it runs to its end again"
-        return None if was == Status.SKIPPED else (Kind.SKIPPED, f"not run; it was {was}")
+            return Kind.FIXED, _RUNS_AGAIN
+        if name == REPLAY:
+            return Kind.FIXED, "its stored cases are no longer damaged"
+        return None if was in (None, Status.SKIPPED) else (Kind.SKIPPED, f"not run; it was {was}")
     if new.surprising:
         return Kind.SURPRISE, "it is listed in expect=, but it passed"
     if new.status == was:

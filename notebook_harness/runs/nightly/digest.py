@@ -1,13 +1,21 @@
 """The little that history keeps of each run."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from notebook_harness.core.result import Result, Status
 from notebook_harness.core.summary import Summary
+from notebook_harness.runs.process.journal import NO_RESULT
+from notebook_harness.runs.replay import STILL_FAILING
+from notebook_harness.validation.records import well_typed
 
+#: Stands for a check, where a layer's stored cases can't be read.
+REPLAY = "replay"
 _LONGEST_MESSAGE = 4000
 _LARGEST_ERROR = 1e300
+#: What differs with the seed in two messages about one fault. The number of an input or an output doesn't.
+_FIGURES = re.compile(r"\[[-\d, :.]*\]|\([\d, ]*\)|0x[0-9a-f]+|(?<!put )(?<![\w.])[-+]?\d[\d.,]*(e[-+]?\d+)?")
 
 
 def passed_unexpectedly(result: Result) -> bool:
@@ -53,6 +61,18 @@ class CheckDigest:
     def headline(self) -> str:
         return self.message.partition("\n")[0]
 
+    @property
+    def never_ran(self) -> bool:
+        """A crash elsewhere ended the run first."""
+        return self.status == Status.CRASHED and self.message.startswith(NO_RESULT)
+
+    @property
+    def causes(self) -> dict[str, str]:
+        """Each kind of failure starts a line of the message. These are by their words, without their figures."""
+        whole_lines = self.message.splitlines()[: -1 if len(self.message) == _LONGEST_MESSAGE else None]
+        lines = [line for line in whole_lines or [self.message] if line[:1].strip() and line != STILL_FAILING]
+        return {_FIGURES.sub("#", line): line for line in lines}
+
 
 @dataclass(frozen=True)
 class LayerDigest:
@@ -83,7 +103,8 @@ class LayerDigest:
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> Self:
         checks = {name: CheckDigest(**{**c, "status": Status(c["status"])}) for name, c in record["checks"].items()}
-        return cls(**{**record, "checks": checks, "times": {name: Time(**t) for name, t in record["times"].items()}})
+        times = {name: Time(**time) for name, time in record["times"].items()}
+        return well_typed(cls(**{**record, "checks": checks, "times": times}))
 
     def failures(self) -> dict[tuple[Status, str], list[str]]:
         """The checks that fail, by their status and headline."""
@@ -110,9 +131,11 @@ class RunDigest:
     layers: dict[str, LayerDigest]
 
     @classmethod
-    def from_json(cls, record: dict[str, Any]) -> Self:
+    def from_json(cls, record: dict[str, Any], run: str) -> Self:
+        if record["run"] != run:
+            raise ValueError("it is the digest of another run")
         layers = {target: LayerDigest.from_json(layer) for target, layer in record["layers"].items()}
-        return cls(record["run"], record["started"], record["seed"], layers)
+        return cls(run, str(record["started"]), int(record["seed"]), layers)
 
     @property
     def number(self) -> int:

@@ -16,7 +16,7 @@ _PATH = ("a path, as a string", _TEXT[1])
 _POSITIVE = ("a whole number, 1 or more", lambda value: type(value) is int and value > 0)
 #: What each key of the table takes, in words and as a test.
 _KEYS: dict[str, tuple[str, Callable[[Any], bool]]] = {
-    "targets": _TEXTS,
+    "targets": (f"{_TEXTS[0]}, and not empty", lambda value: _TEXTS[1](value) and bool(value)),
     "out": _PATH,
     "jobs": _POSITIVE,
     "checks": _TEXTS,
@@ -66,7 +66,9 @@ def _table(path: Path) -> Any:
         return None
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig")).get("tool", {}).get("notebook-harness")
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8, as TOML must be. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from None
 
 

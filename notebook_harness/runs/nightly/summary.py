@@ -7,28 +7,30 @@ from urllib.parse import quote
 
 from notebook_harness.core.result import Plot, Status
 from notebook_harness.errors import UsageError
-from notebook_harness.files import shipped, write_atomically
+from notebook_harness.files import shipped
 from notebook_harness.notebook import markup
 from notebook_harness.notebook.markup import Html, join, tag
 from notebook_harness.notebook.output import NotebookOutput
-from notebook_harness.notebook.sections import badge, banner
+from notebook_harness.notebook.sections import AMBER, BLUE, GREEN, GREY, RED, badge, banner
 from notebook_harness.runs.nightly import exports
 from notebook_harness.runs.nightly.archive import Archive
 from notebook_harness.runs.nightly.changes import Change, Kind, find_changes
 from notebook_harness.runs.nightly.digest import LayerDigest, RunDigest
 from notebook_harness.runs.nightly.trends import trends
+from notebook_harness.runs.reports.ownership import OutputFolder
 
-_RED, _AMBER, _GREEN, _BLUE, _GREY = "#c62828", "#b26a00", "#2e7d32", "#0b5cad", "#757575"
-_COLOURS = {Kind.FAILING: _RED, Kind.FIXED: _GREEN, Kind.NEW: _GREY, Kind.VERSIONS: _GREY}
+VIEWS = ("junit.xml", "summary.md", "summary.ipynb", "index.html")
+_COLOURS = {Kind.FAILING: RED, Kind.CAUSE: RED, Kind.FIXED: GREEN, Kind.NEW: GREY, Kind.VERSIONS: GREY}
 _CHANGES_SHOWN = 25
 
 
 def show_summary(folder: str, run: str | None = None) -> None:
     """Displays the summary of a run in the running notebook. `folder` is what `nightly` had for --out."""
     archive = Archive(Path(folder))
-    if not (history := archive.history(run)):
+    if not (finished := archive.finished()):
         raise UsageError(f"{archive.folder.resolve()} holds no finished nightly run. Set `folder` to its --out.")
-    _write(NotebookOutput(), history, find_changes(history), _reports(archive, history[-1], Path.cwd()))
+    history, unreadable = archive.history(run or finished[-1])
+    _write(NotebookOutput(), history, find_changes(history, unreadable), _reports(archive, history[-1], Path.cwd()))
 
 
 def publish(archive: Archive, history: Sequence[RunDigest], changes: Sequence[Change], folder: Path) -> None:
@@ -41,10 +43,15 @@ def publish(archive: Archive, history: Sequence[RunDigest], changes: Sequence[Ch
     template = export.read_notebook((shipped("templates") / "summary.ipynb").read_text(encoding="utf-8"))
     home = Path(os.path.relpath(archive.folder, folder)).as_posix()
     notebook = export.filled(template, {"folder": home, "run": now.run}, log.displayed)
-    write_atomically(folder / "junit.xml", exports.junit(now))
-    write_atomically(folder / "summary.md", exports.markdown_summary(now, changes, since(history)))
-    write_atomically(folder / "summary.ipynb", export.to_text(notebook))
-    write_atomically(folder / "index.html", export.to_html(notebook, f"Nightly run {now.number}: {now.verdict}"))
+    contents = (
+        exports.junit(now),
+        exports.markdown_summary(now, changes, since(history)),
+        export.to_text(notebook),
+        export.to_html(notebook, f"Nightly run {now.number}: {now.verdict}"),
+    )
+    out = OutputFolder(folder)
+    out.write(dict(zip(VIEWS, contents, strict=True)))
+    out.tidy()
 
 
 def since(history: Sequence[RunDigest]) -> str:
@@ -65,12 +72,12 @@ def _write(log: NotebookOutput, history: Sequence[RunDigest], changes: Sequence[
     log.bundle({"text/html": banner(now.verdict, now.ok), "text/plain": now.verdict})
     log.h2(since(history), anchor="changes")
     _write_changes(log, now, changes, link)
-    new = {(change.target, check) for change in changes if change.kind == Kind.FAILING for check in change.checks}
+    new = {(c.target, check) for c in changes if c.kind in (Kind.FAILING, Kind.CAUSE) for check in c.checks}
     if still := [
         (link(layer, layer.name, old), ", ".join(old), badge(status), headline)
         for target, layer in now.layers.items()
         for (status, headline), names in layer.failures().items()
-        if (old := [name for name in names if (target, name) not in new])
+        if (old := [name for name in names if (target, name) not in new and not layer.checks[name].never_ran])
     ]:
         log.h2("Still failing")
         log.table(still, ("layer", "checks", "status", "finding"))
@@ -89,7 +96,7 @@ def _coloured(text: str, colour: str) -> Html:
 def _write_changes(log: NotebookOutput, now: RunDigest, changes: Sequence[Change], link: Callable[..., Html]) -> None:
     rows = [
         (
-            _coloured(change.kind, _COLOURS.get(change.kind, _AMBER)),
+            _coloured(change.kind, _COLOURS.get(change.kind, AMBER)),
             link(now.layers[change.target], change.layer, change.checks) if change.target else change.layer,
             ", ".join(change.checks),
             change.detail,
@@ -123,11 +130,11 @@ def _write_grid(log: NotebookOutput, layers: list[LayerDigest], link: Callable[.
         if (check := layer.checks.get(name)) is None:
             return "–"
         measured = check.informs and check.status == Status.PASSED
-        return link(layer, _coloured("measured", _BLUE) if measured else badge(check.status), [name])
+        return link(layer, _coloured("measured", BLUE) if measured else badge(check.status), [name])
 
     def verdict(layer: LayerDigest) -> Html:
-        good = ("not verified", _BLUE) if layer.only_measured else ("ok", _GREEN)
-        return _coloured(*(good if layer.ok else ("NOT OK", _RED)))
+        good = ("not verified", BLUE) if layer.only_measured else ("ok", GREEN)
+        return _coloured(*(good if layer.ok else ("NOT OK", RED)))
 
     checks = list(dict.fromkeys(name for layer in layers for name in layer.checks))
     rows = [

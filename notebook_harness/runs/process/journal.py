@@ -18,14 +18,16 @@ from notebook_harness.core.summary import Summary
 VARIABLE = "NOTEBOOK_HARNESS_JOURNAL"
 #: Stands for a check where a crash belongs to none.
 WHOLE_RUN = "run"
+#: Starts the message of a check that a crash kept from running.
+NO_RESULT = "no result: "
 
 
 class _Writer(progress.Listener):
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
+    def __init__(self, file: BinaryIO, unjudging: Sequence[str]) -> None:
+        self._file, self._unjudging = file, unjudging
 
     def check_started(self, layer: str, check: str, checks: Sequence[str]) -> None:
-        self._write(check=check, case="")
+        self._write(check=WHOLE_RUN if check in self._unjudging else check, case="")
 
     def case_started(self, case: Case) -> None:
         self._write(case=case.id, seed=case.seed)
@@ -39,12 +41,12 @@ class _Writer(progress.Listener):
 
 
 @contextlib.contextmanager
-def keeping() -> Iterator[None]:
-    """Does nothing unless a caller has asked for a journal."""
+def keeping(unjudging: Sequence[str] = ()) -> Iterator[None]:
+    """Does nothing unless a caller has asked for a journal. `unjudging` checks call the layer only to show it."""
     if not (path := os.environ.get(VARIABLE)):
         yield
         return
-    with Path(path).open("wb", buffering=0) as file, progress.listening(_Writer(file)):
+    with Path(path).open("wb", buffering=0) as file, progress.listening(_Writer(file, unjudging)):
         yield
 
 
@@ -58,14 +60,16 @@ def after_crash(blank: Summary, checks: Sequence[str], cause: str, journal: Path
         if "finished" in entry:
             (result,) = Summary.from_json(entry["finished"]).results
             results.setdefault(result.check, result)  # a replayed case runs its check again
-    if running := state["check"]:
-        words = ["notebook-harness", "check", blank.target, "--checks", running]
-        words += ["--case", state["case"]] * bool(state["case"]) + ["--seed", str(state["seed"])]
-        lines = [cause, *[f"last case started: {state['case']}"] * bool(state["case"]), f"rerun: {shlex.join(words)}"]
-        finding = Finding(Status.CRASHED, cause, case=state["case"] if state["seed"] == blank.seed else "")
-        results[running] = Result(running, Status.CRASHED, "\n  ".join(lines), findings=(finding,))
-    if not running and all(check in results for check in checks):
-        results[WHOLE_RUN] = Result(WHOLE_RUN, Status.CRASHED, cause)
-    missed = f"no result: the run ended in the {running} check" if running else f"no result: {cause}"
+    running, case = state["check"] or WHOLE_RUN, state["case"]
+    lines = [cause, *([f"last case started: {case}"] if case else [])]
+    findings: tuple[Finding, ...] = ()
+    if state["check"]:
+        words = ["notebook-harness", "check", blank.target, *(["--checks", running] if running != WHOLE_RUN else [])]
+        words += [*(["--case", case] if case else []), "--seed", str(state["seed"])]
+        lines.append(f"rerun: {shlex.join(words)}")
+        replayable = state["seed"] == blank.seed and running != WHOLE_RUN
+        findings = (Finding(Status.CRASHED, cause, case=case if replayable else ""),)
+    results[running] = Result(running, Status.CRASHED, "\n  ".join(lines), findings=findings)
+    missed = NO_RESULT + (cause if running == WHOLE_RUN else f"the run ended in the {running} check")
     results |= {check: Result(check, Status.CRASHED, missed) for check in checks if check not in results}
     return replace(blank, results=tuple(results.values()))

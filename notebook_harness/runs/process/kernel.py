@@ -1,62 +1,82 @@
 """Runs a notebook with papermill, in a kernel that a supervisor watches."""
 
 import asyncio
+import contextlib
 import logging
 import os
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import nbformat
 import papermill
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 from papermill.clientwrap import PapermillNotebookClient
 from papermill.engines import Engine, papermill_engines
 
+from notebook_harness.files import writing
 from notebook_harness.runs.process.limits import Supervisor, is_full_disk
 
 _ENGINE = "notebook-harness"
+#: Starts the cause when a cell raised. The exception's name follows.
+RAISED = "the notebook raised "
+#: On macOS. Linux allows 107 bytes.
+_LONGEST_SOCKET_PATH = 103
 _PRINTED_KEPT = 50_000
 #: Each displayed output counts for at least `_SMALLEST_OUTPUT`, since many small ones also choke a page.
 _DISPLAYED_LIMIT, _SMALLEST_OUTPUT, _OUTPUTS_KEPT = 128 * 2**20, 2**13, 20
 
 
 def run_notebook(
-    template: Path, output: Path, parameters: dict[str, Any], supervisor: Supervisor, folder: str | None
-) -> str:
-    """Why the notebook didn't finish; empty if it did. `output` gets it either way. The kernel starts in `folder`."""
+    template: Path, parameters: dict[str, Any], supervisor: Supervisor, folder: str | None
+) -> tuple[Any, str]:
+    """The notebook as far as it got, if it started, and why it didn't finish, if it didn't. It starts in `folder`."""
     logging.getLogger("papermill").setLevel(logging.CRITICAL)  # the report gives the cause
-    # papermill passes both paths through str.format.
-    paths = (str(path).replace("{", "{{").replace("}", "}}") for path in (template, output))
+    started: list[Any] = []
     try:
-        papermill.execute_notebook(
-            *paths,
-            parameters=parameters,
-            engine_name=_ENGINE,
-            kernel_name="python3",
-            language="python",
-            progress_bar=False,
-            request_save_on_cell_execute=False,
-            autosave_cell_every=0,
-            supervisor=supervisor,
-            folder=folder,
-            partial=output,
-        )
+        with writing(supervisor.folder), _socket_folder(supervisor.folder) as sockets:
+            papermill.execute_notebook(
+                str(template).replace("{", "{{").replace("}", "}}"),  # papermill passes it through str.format
+                None,
+                parameters=parameters,
+                engine_name=_ENGINE,
+                kernel_name="python3",
+                language="python",
+                progress_bar=False,
+                request_save_on_cell_execute=False,
+                autosave_cell_every=0,
+                supervisor=supervisor,
+                sockets=sockets,
+                folder=folder,
+                started=started,
+            )
+        cause = supervisor.cause()
     except papermill.PapermillExecutionError as error:
-        return f"the notebook raised {error.ename}: {error.evalue}"
+        cause = f"{RAISED}{error.ename}: {error.evalue}"
     except Exception as error:
         if is_full_disk(error):
             raise
-        return supervisor.cause() or f"the notebook could not be run: {type(error).__name__}: {error}"
-    return supervisor.cause()
+        cause = supervisor.cause() or f"the notebook could not be run: {type(error).__name__}: {error}"
+    return (started[0] if started else None), cause
 
 
-def kernel_manager(supervisor: Supervisor) -> type:
+@contextlib.contextmanager
+def _socket_folder(scratch: Path) -> Iterator[Path]:
+    """A long TMPDIR leaves no room in a Unix socket's path."""
+    if os.name != "posix" or len(os.fsencode(scratch / "k-10")) <= _LONGEST_SOCKET_PATH:
+        yield scratch
+        return
+    with tempfile.TemporaryDirectory(prefix="nh", dir="/tmp") as short:
+        yield Path(short)
+
+
+def kernel_manager(supervisor: Supervisor, sockets: Path | None = None) -> type:
     """Runs this interpreter whatever kernelspecs are installed, over sockets that no parallel run can take."""
 
     class Supervised(AsyncKernelManager):
         def __init__(self, **settings: Any) -> None:
-            local = {"transport": "ipc", "ip": str(supervisor.folder / "k")} if os.name == "posix" else {}
+            local = {"transport": "ipc", "ip": str((sockets or supervisor.folder) / "k")} if os.name == "posix" else {}
             super().__init__(**{**settings, **local, "connection_file": str(supervisor.folder / "kernel.json")})
 
         @property
@@ -86,7 +106,7 @@ class _Client(PapermillNotebookClient):
     """Keeps the notebook small enough to open, however much its code prints or displays."""
 
     def __init__(self, manager: Any, supervisor: Supervisor, **options: Any) -> None:
-        super().__init__(manager, kernel_manager_class=kernel_manager(supervisor), **options)
+        super().__init__(manager, **options)
         self._supervisor, self._printed, self._displayed = supervisor, 0, 0
 
     def output(self, outs: list, msg: dict, display_id: str | None, cell_index: int) -> Any:
@@ -113,12 +133,25 @@ class _Engine(Engine):
     @classmethod
     def execute_managed_notebook(cls, nb_man: Any, kernel_name: str, **options: Any) -> Any:
         supervisor, resources = options["supervisor"], {"metadata": {"path": options["folder"]}}
+        options["started"].append(nb_man.nb)  # papermill gives it back only if all goes well
+        manager = kernel_manager(supervisor, options["sockets"])
         waits = {"startup_timeout": supervisor.limits.seconds + 60, "iopub_timeout": 60}
+        client = _Client(nb_man, supervisor, kernel_manager_class=manager, resources=resources, **waits)
+        client.kernel_name = kernel_name
         try:
-            return _Client(nb_man, supervisor, kernel_name=kernel_name, resources=resources, **waits).execute()
-        except Exception:  # papermill would save only if it did so after every cell
-            options["partial"].write_text(nbformat.writes(nb_man.nb), encoding="utf-8", errors="backslashreplace")
+            return client.execute()
+        except Exception:
+            _abandon(client.km)
             raise
+
+
+def _abandon(manager: Any) -> None:
+    """A kernel that couldn't be reached is left running, with an open socket that would block this process for ever."""
+    if process := getattr(getattr(manager, "provisioner", None), "process", None):
+        process.terminate()
+        process.wait()
+    if manager:
+        manager.context.destroy(linger=0)
 
 
 papermill_engines.register(_ENGINE, _Engine)

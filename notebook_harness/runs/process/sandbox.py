@@ -34,16 +34,25 @@ class Sandbox:
         self.journal = folder / "journal"
         self._supervisor = Supervisor(folder, limits, {journal.VARIABLE: str(self.journal)}, echo=True)
         self._process: subprocess.Popen | None = None
-        self._calls = 0
+        self._calls, self._owner = 0, ""
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._end()
+        self._scratch.cleanup()
+
+    def reserve_for(self, owner: str) -> None:
+        """Ends the process if it has run another's code, whose modules and settings would linger."""
+        if owner != self._owner:
+            self._end()
+        self._owner = owner
+
+    def _end(self) -> None:
         if self._process:
             self._process.terminate()
             self._process.wait()
-        self._scratch.cleanup()
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """A `UsageError` there is raised here."""
@@ -86,4 +95,5 @@ def _serve(folder: Path) -> None:
 
 if __name__ == "__main__":
     vars(builtins).update(exit=sys.exit, quit=sys.exit)  # the usual ones close standard input too
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     _serve(Path(sys.argv[1]))

@@ -7,19 +7,24 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from notebook_harness.core.summary import Summary
-from notebook_harness.files import safe_stem, shipped
+from notebook_harness.files import as_bytes, safe_stem, shipped
 from notebook_harness.notebook import markup
 from notebook_harness.notebook.output import REPORT_VARIABLE, NotebookOutput
+from notebook_harness.notebook.scrubbing import Scrubber
 from notebook_harness.notebook.sections import write_report
+from notebook_harness.runs import places
 from notebook_harness.runs.process import journal
 from notebook_harness.runs.process.limits import Limits, Supervisor
 from notebook_harness.validation.environment import processor
 
+#: Attachments that may be pages or results of ours.
+_SCRUBBED = (".html", ".ipynb")
 _NO_RECORD = "the notebook ended without showing a report: it called sys.exit(), or its template lacks show(report)"
 
 
@@ -40,10 +45,25 @@ class Job:
     broken: str = ""
     #: Variables to set for the kernel.
     environment: dict[str, str] = field(default_factory=dict)
+    #: The parameters that the saved notebook has in place of those that hold absolute paths.
+    published: dict[str, Any] = field(default_factory=dict)
 
     @property
     def target(self) -> str:
         return str(self.parameters.get("target", ""))
+
+    @property
+    def folder(self) -> str | None:
+        return self.parameters.get("folder")
+
+    def saved_in(self, out: Path) -> Self:
+        """The job, for a notebook that must run again from `out`."""
+        published = {"target": places.published_target(self.target, self.folder)}
+        if self.folder:
+            published["folder"] = places.published(self.folder, out)
+        if cache := self.parameters.get("cache"):
+            published["cache"] = places.published_file(cache, self.folder)
+        return replace(self, published=published)
 
     def after_crash(self, cause: str, notes: Path | None = None) -> Summary:
         return journal.after_crash(
@@ -58,6 +78,8 @@ class Outcome:
     files: dict[str, bytes]
     #: Of the machine that ran the job. Times are compared only on like machines.
     processor: str = field(default_factory=processor)
+    #: The notebook stopped at a mistake in the call, not at a fault in the layer.
+    is_mistake: bool = False
 
 
 @contextmanager
@@ -76,40 +98,51 @@ def loading_meanwhile() -> Iterator[None]:
 def execute(job: Job, abandoned: Callable[[], bool] | None = None) -> Outcome:
     """The notebook is stopped as soon as `abandoned` says that nobody waits for it."""
     from notebook_harness.notebook import export
-    from notebook_harness.runs.process.kernel import run_notebook
+    from notebook_harness.runs.process.kernel import RAISED, run_notebook
 
     if job.broken:
         return crashed(job, job.broken)
     with tempfile.TemporaryDirectory(prefix="nh") as folder:
         scratch, stem = Path(folder), job.stem or safe_stem(job.name)
-        saved, notes, beside = scratch / "executed.ipynb", scratch / "journal", scratch / "files"
+        notes, beside = scratch / "journal", scratch / "files"
         variables = {**job.environment, journal.VARIABLE: str(notes), REPORT_VARIABLE: f"{beside / stem}.ipynb"}
         variables["PYDEVD_DISABLE_FILE_VALIDATION"] = "1"  # or the kernel opens with a warning about its debugger
         supervisor = Supervisor(scratch, job.limits, variables)
         with _stopping_when(abandoned, supervisor):
-            template = shipped("templates") / job.template
-            cause = run_notebook(template, saved, job.parameters, supervisor, folder=job.parameters.get("folder"))
-        notebook = export.read_notebook(saved.read_text(encoding="utf-8")) if saved.exists() else None
+            notebook, cause = run_notebook(shipped("templates") / job.template, job.parameters, supervisor, job.folder)
         attached = {
-            name.removeprefix(stem): path.read_bytes()
+            name.removeprefix(stem): _scrubbed_attachment(job, path)
             for path in beside.rglob("*")
             if path.is_file() and (name := path.relative_to(beside).as_posix()).startswith(stem)
         }
         # After an exit, papermill shows every cell as completed. Only the closing record can be trusted.
         if notebook and not cause and (summary := export.stored_summary(notebook)):
-            return Outcome(summary, attached | _files(summary, notebook))
-        return _crash_report(job.after_crash(cause or _NO_RECORD, notes), notebook, supervisor.last_output())
+            summary = _scrubber(job).record(summary)
+            return Outcome(summary, attached | _files(job, summary, notebook))
+        outcome = _crash_report(job, job.after_crash(cause or _NO_RECORD, notes), notebook, supervisor.last_output())
+        return replace(outcome, is_mistake=cause.startswith(f"{RAISED}UsageError:"))
 
 
 def crashed(job: Job, cause: str) -> Outcome:
-    return _crash_report(job.after_crash(cause), None)
+    return _crash_report(job, job.after_crash(cause), None)
 
 
-def _crash_report(summary: Summary, partial: Any, printed: str = "") -> Outcome:
+def _scrubber(job: Job) -> Scrubber:
+    return Scrubber(job.folder, places.aliases_in(job.target))
+
+
+def _scrubbed_attachment(job: Job, path: Path) -> bytes:
+    """A page or a notebook is a part of the report. Any other file is the user's data."""
+    if path.suffix not in _SCRUBBED:
+        return path.read_bytes()
+    return _scrubber(job).paths(path.read_text("utf-8", "surrogateescape")).encode(errors="surrogateescape")
+
+
+def _crash_report(job: Job, summary: Summary, partial: Any, printed: str = "") -> Outcome:
     """It opens with the crash, followed by whatever the notebook got to."""
     from notebook_harness.notebook import export
 
-    log = NotebookOutput(display=False)
+    log, summary = NotebookOutput(display=False), _scrubber(job).record(summary)
     write_report(log, summary)
     if printed.strip():  # a kernel that dies takes with it the text that it had not yet sent to the notebook
         log.h2("The last output")
@@ -120,23 +153,34 @@ def _crash_report(summary: Summary, partial: Any, printed: str = "") -> Outcome:
     notebook = log.to_notebook()
     if partial:
         partial.cells[:0] = notebook.cells
-    return Outcome(summary, _files(summary, partial or notebook))
+    return Outcome(summary, _files(job, summary, partial or notebook))
 
 
-def _files(summary: Summary, notebook: Any) -> dict[str, bytes]:
+def _files(job: Job, summary: Summary, notebook: Any) -> dict[str, bytes]:
+    from papermill.translators import PythonTranslator
+
     from notebook_harness.notebook import export
 
-    for scratch_path in ("input_path", "output_path"):
-        notebook.metadata.get("papermill", {}).pop(scratch_path, None)
-    for cell in notebook.cells:  # a long list of cases to replay would push the verdict off the screen
-        if "injected-parameters" in cell.metadata.get("tags", ()) and markup.is_long(cell.source):
-            cell.metadata["jupyter"] = {"source_hidden": True}
+    parameters, scrubber = job.parameters | job.published, _scrubber(job)
+    if "papermill" in notebook.metadata:
+        for path in ("input_path", "output_path"):
+            notebook.metadata.papermill.pop(path, None)
+        notebook.metadata.papermill["parameters"] = parameters
+        notebook.metadata.papermill["default_parameters"] = {}
+    for cell in notebook.cells:
+        if "injected-parameters" in cell.metadata.get("tags", ()):
+            cell.source = PythonTranslator.codify(parameters)
+            if markup.is_long(cell.source):  # a long list of cases to replay would push the verdict off the screen
+                cell.metadata["jupyter"] = {"source_hidden": True}
+    scrubber.notebook(notebook)
+    made: dict[str, Any] = {"date": datetime.now(UTC).isoformat(timespec="seconds")}
+    made |= {name: parameters.get(name) for name in ("target", "folder", "checks", "case")}
     texts = {
         ".ipynb": export.to_text(notebook),
         ".html": export.to_html(notebook, summary.name),
-        ".json": json.dumps(summary.to_json(), indent=1, allow_nan=False),
+        ".json": json.dumps({**summary.to_json(), "made": made}, indent=1, allow_nan=False),
     }
-    return {suffix: text.encode(errors="backslashreplace") for suffix, text in texts.items()}
+    return {suffix: as_bytes(text) for suffix, text in texts.items()}
 
 
 @contextmanager

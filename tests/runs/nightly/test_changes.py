@@ -28,6 +28,19 @@ def history(*nights):
     return [RunDigest(f"{n:04}_2026-01-01", "2026-01-01T02:17:00+00:00", n, run) for n, run in enumerate(runs, 1)]
 
 
+def night(**checks):
+    """Each check as its status, then its message."""
+    digests = {name: CheckDigest(nh.Status(text.split()[0]), text.partition(" ")[2]) for name, text in checks.items()}
+    return LayerDigest("layer", "layer", not any(check.status.is_failure for check in digests.values()), digests)
+
+
+SOUND = night(batch="passed", gpu="skipped no kernel")
+RAISING = night(batch="crashed KeyError: 'a'", gpu="crashed KeyError: 'a'")
+DYING = night(batch="crashed a bus error", gpu="crashed no result: the run ended in the batch check")
+WRONG, RACING = night(gpu="failed input 0 is off by 2.5e-3\n  at [1, 2]"), night(gpu="failed race in k")
+BOTH = night(gpu="failed race in k\ninput 0 is off by 7")
+
+
 @pytest.mark.parametrize(
     ("nights", "expected"),
     [
@@ -37,6 +50,20 @@ def history(*nights):
         ([layer("xfailed"), layer("crashed")], ["newly failing"]),
         ([layer("failed"), layer("failed")], []),
         ([layer("failed"), layer()], ["fixed"]),
+        ([SOUND, DYING], ["newly failing"]),
+        ([DYING, DYING], []),
+        ([DYING, SOUND], ["fixed"]),
+        ([SOUND, RAISING, SOUND], ["fixed"]),
+        ([night(batch="passed", gpu="passed"), DYING, SOUND], ["newly skipped", "fixed"]),
+        ([night(batch="passed", gpu="crashed KeyError"), SOUND], ["newly skipped"]),
+        ([night(batch="crashed no result: exit", gpu="crashed no result: exit"), SOUND], ["fixed"]),
+        ([RAISING, DYING], ["fails differently"]),
+        ([WRONG, RACING], ["fails differently"]),
+        ([WRONG, RACING, WRONG], ["fails differently"]),
+        ([RACING, BOTH], ["fails differently"]),
+        ([BOTH, RACING, BOTH], []),
+        ([WRONG, night(gpu="failed input 0 is off by 0.5\n  at [7, 0]")], []),
+        ([WRONG, night(gpu="failed input 1 is off by 0.5")], ["fails differently"]),
         ([layer("failed"), layer("skipped")], ["newly skipped"]),
         ([layer("failed"), layer("xfailed")], ["now a known failure"]),
         ([layer(), replace(layer(), checks={"batch": layer().checks["batch"]})], ["newly skipped"]),

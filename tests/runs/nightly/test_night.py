@@ -47,7 +47,7 @@ def start(home, seed, target="rare.py:rare"):
 
 def finish(night):
     night.work(in_process, lambda _: None)
-    history, changes = night.conclude()
+    (history, _), changes = night.conclude()
     return history[-1].layers["rare.py:rare"].checks["reference"], [change.kind for change in changes]
 
 
@@ -74,7 +74,7 @@ def test_a_rare_failure_is_replayed_until_fixed_and_after(tmp_path):
     (tmp_path / "out" / "runs" / "mine").mkdir()
     archive.prune(keep=1)
     assert [path.name[:4] for path in sorted((tmp_path / "out" / "runs").iterdir())] == ["0004", "mine"]
-    assert (len(archive.history()), archive.replays("rare.py:rare")) == (4, stored)
+    assert (len(archive.history().runs), archive.replays("rare.py:rare")) == (4, stored)
 
     write_layer(tmp_path, fault="x == unlucky")
     assert finish(start(tmp_path, 4))[1] == ["newly failing"]
@@ -139,7 +139,7 @@ def test_history_that_cannot_be_read_is_named(tmp_path, content, message):
     (tmp_path / "history").mkdir()
     (tmp_path / "history" / "0001_2026-01-01.json").write_text(content)
     with pytest.raises(nh.UsageError, match=f"0001_2026-01-01.json.* {message}"):
-        Archive(tmp_path).history()
+        Archive(tmp_path).history("0001_2026-01-01")
 
 
 def test_settings_come_from_the_nearest_table_and_yield_to_options(tmp_path, monkeypatch):
