@@ -76,22 +76,24 @@ template <typename T, int LINES> struct Operand {
 #endif
 
 __device__ inline void multiply_add(float (&sums)[4], const unsigned (&a)[4], unsigned b_low, unsigned b_high) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." FACTORS ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." FACTORS ".f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high));
 }
 
 // c[p] = a[p] * b[p]. ROWS is 16, with the warps side by side, or 64, with them in a square.
 template <typename T, int ROWS>
-__global__ void __launch_bounds__(THREADS)
-    matmul_on_tensor_cores(T* c, const T* a, const T* b, Strides in_a, Strides in_b, Index rows, Index columns, Index depth) {
+__global__ void __launch_bounds__(THREADS) matmul_on_tensor_cores(
+    T* c, const T* a, const T* b, Strides in_a, Strides in_b, Index rows, Index columns, Index depth) {
   constexpr int PATCHES = ROWS == SIDE ? 1 : 2, PATCH = PATCHES * SIDE;
   using Left = Operand<T, ROWS>;
   using Right = Operand<T, COLUMNS>;
   __shared__ alignas(16) T left_tiles[STAGES][Left::SIZE];
   __shared__ alignas(16) T right_tiles[STAGES][Right::SIZE];
   Index across = (columns + COLUMNS - 1) / COLUMNS, down = (rows + ROWS - 1) / ROWS;
-  Index p = blockIdx.x / (across * down), top = blockIdx.x / across % down * ROWS, first = blockIdx.x % across * COLUMNS;
+  Index p = blockIdx.x / (across * down);
+  Index top = blockIdx.x / across % down * ROWS, first = blockIdx.x % across * COLUMNS;
   Left left{a + p * in_a.batch + top * in_a.row, in_a.row, in_a.column, rows - top, depth};
   Right right{b + p * in_b.batch + first * in_b.column, in_b.column, in_b.row, columns - first, depth};
   int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;

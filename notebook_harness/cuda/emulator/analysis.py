@@ -1,7 +1,7 @@
 """What can be told about a function from its PTX alone: where pointers come from, and which loops wait."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 
@@ -130,9 +130,9 @@ class Analysis:
             position += 1
             if statement.opcode == "bra" and statement.operands[0] in starts:
                 loops.append(self.instructions[starts[statement.operands[0]] : position])
-        return [loop for loop in loops if any(polls(op) and self._steers(op) for op in loop)]
+        return [loop for loop in loops if any(polls(op) and self.steers(op) for op in loop)]
 
-    def _steers(self, op: Instruction) -> bool:
+    def steers(self, op: Instruction) -> bool:
         """Whether a branch may depend on its result."""
         seen: set[Register] = set()
         pending = [op]
@@ -146,6 +146,20 @@ class Analysis:
     def feeds_warp(self, load: Instruction) -> bool:
         """Whether what it loads goes into an operation across lanes."""
         return not self._warp_inputs.isdisjoint(destinations(load))
+
+    def clears_a_field(self, op: Instruction) -> bool:
+        """Whether it masks a word only to put other bits into it, as a write to a bit field does."""
+        if op.opcode != "and" or not any(map(self.constant, op.operands[1:])):
+            return False
+        return all(user.opcode in ("or", "st", "mov", "cvt") for user in self._uses.get(op.operands[0], ()))
+
+    def is_one_of_many(self, store: Instruction) -> bool:
+        """Whether other stores go to fixed offsets from this one, as in the copy of a struct."""
+        return self._stores_by_base[self._canonical(store)[0]] > 1
+
+    @cached_property
+    def _stores_by_base(self) -> Counter[Operand | None]:
+        return Counter(self._canonical(op)[0] for op in self.instructions if op.opcode == "st")
 
     def is_warp_sum(self, operand: Operand) -> bool:
         """Whether it is the last step of a butterfly: a float plus what a `shfl.bfly` of that same float gave."""

@@ -1,7 +1,4 @@
-"""Whether a kernel's source declares a variable without giving it a value. If not, none needs tracing.
-
-This only decides whether to look, so it may say yes in error.
-"""
+"""What a kernel's source text says about tracing unset variables. Either test here may say yes in error."""
 
 import re
 from collections.abc import Iterator
@@ -14,25 +11,36 @@ _SCOPE = re.compile(r"\b(struct|class|union|enum|namespace|extern)\b(alignas\(\w
 _NO_VARIABLE = re.compile(r"\b(return|goto|throw|delete|using|typedef|struct|class|else|do|static|extern|__shared__)\b")
 #: `type name`, and then perhaps `= value` or more names.
 _DECLARATION = re.compile(r"[\w:]+(?:[\s*]+[\w:]+)*[\s*]+(\w+\s*(?:[=,@].*)?)", re.DOTALL)
+_NAN = re.compile(r"(?<![a-z])nanf?\s*\(|quiet_NaN|CUDART_NAN|/\s*0\.?0*f?\b(?!\.)|0x7f(?:c|f8)00", re.IGNORECASE)
+
+
+def makes_nan(text: str) -> bool:
+    """Whether it may ask for the NaN that the compiler also puts in place of arithmetic on an unset variable."""
+    return bool(_NAN.search(text))
 
 
 def declares_unset(text: str, lines_with_code: set[int]) -> bool:
-    return any(not lines_with_code.isdisjoint(range(first, last + 1)) for first, last in _functions_with_one(text))
+    """Whether a variable has no initial value, in a function that has code on those lines or may be inlined."""
+    return any(
+        "__device__" in head or not lines_with_code.isdisjoint(lines) for head, lines in _functions_with_one(text)
+    )
 
 
-def _functions_with_one(text: str) -> Iterator[tuple[int, int]]:
-    """The first and last line of each function that declares such a variable."""
+def _functions_with_one(text: str) -> Iterator[tuple[str, range]]:
+    """The head and the lines of each function that declares such a variable."""
     text = _SKIPPED.sub(lambda match: "\n" * match[0].count("\n"), text).replace("\\\n", " \n")
-    line, first, depth, found = 1, 0, 0, False
+    line, first, head, depth, found = 1, 0, "", 0, False
     for statement, ending in re.findall(r"([^;{}]*)([;{}]|$)", text):
         line += statement.count("\n")
         found |= ending == ";" and (depth > 0 or "#" in statement) and _leaves_one_unset(statement)
-        if ending == "{" and (depth or not _SCOPE.search(statement)):
-            first, depth = first if depth else line, depth + 1
+        if ending == "{" and depth:
+            depth += 1
+        elif ending == "{" and not _SCOPE.search(statement):
+            first, head, depth = line, statement, 1
         elif ending == "}" and depth:
             depth -= 1
             if found and not depth:
-                yield first, line
+                yield head, range(first, line + 1)
                 found = False
 
 

@@ -72,11 +72,6 @@ _WORDS = {
         "arrived first",
         "the barrier has not completed between this warp's two arrivals",
     ),
-    C.WRONG_SPACE: _Words(
-        "address in the wrong kind of memory",
-        "executes",
-        note="copies go from global to shared memory, and ldmatrix and mbarriers need shared memory",
-    ),
     C.COPY_SIZE: _Words("source longer than its copy", "asks for {0} bytes"),
     C.NO_MBARRIER: _Words(
         "mbarrier that is not initialised",
@@ -181,7 +176,10 @@ class Diagnosis:
             kind, headline, action = "unset variable", "read of a variable that was never set", "uses it"
             other_action, notes = "" if site == other else "depends on it", [self._where_stored(record.address)]
         else:
-            kind, headline, notes = (self._bad_access if record.kind == C.BAD_ACCESS else self._unwritten)(record, site)
+            explain = {C.BAD_ACCESS: self._bad_access, C.WRONG_SPACE: self._wrong_space}.get(
+                record.kind, self._unwritten
+            )
+            kind, headline, notes = explain(record, site)
             action, other_action = _verb(site), ""
         sides = [self._side(site, record.thread, record.block, action)]
         if other_action:
@@ -223,6 +221,12 @@ class Diagnosis:
         kind, headline, reason = (text.format(memory=memory, missing=missing) for text in _CONFLICTS[record.kind])
         both = f"both touch {_span(region, offset, 1)} of {region.name}"
         return kind, headline, [f"{both}, and {reason}" if reason else both]
+
+    def _wrong_space(self, record: Any, site: Site) -> tuple[str, str, list[str]]:
+        named = {C.NAMES_GLOBAL: "global", C.NAMES_SHARED: "shared"}
+        needed = named.get(site.flags & sum(named), "global or shared")
+        kind, region = "address in the wrong kind of memory", self._locate(record.address)[0]
+        return kind, kind, [f"the instruction needs {needed} memory, and this is {region.name}"]
 
     def _unwritten(self, record: Any, site: Site) -> tuple[str, str, list[str]]:
         region, space, offset = self._locate(record.address)

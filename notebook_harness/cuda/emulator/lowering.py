@@ -9,7 +9,7 @@ from pathlib import Path
 from notebook_harness.cuda.emulator import instructions, ptx
 from notebook_harness.cuda.emulator.accesses import ThreadEmitter
 from notebook_harness.cuda.emulator.analysis import Analysis, address_in, polls, written_space
-from notebook_harness.cuda.emulator.declarations import declares_unset
+from notebook_harness.cuda.emulator.declarations import declares_unset, makes_nan
 from notebook_harness.cuda.emulator.program import Approximate, Metered, Product, Program, Site, Static
 from notebook_harness.cuda.emulator.ptx import UnsupportedError
 from notebook_harness.cuda.emulator.state import C, base_address
@@ -52,7 +52,7 @@ class KernelLowering:
         self._approximations: list[Approximate] = []
         self._operations: dict[tuple[str, frozenset[str], tuple[str, ...]], int] = {}
         self.runs: list[dict[tuple[str, int], None]] = []
-        self.float_atomics = False
+        self.float_atomics = self.nan_means_unset = False
         self.analyses: dict[str, Analysis] = {}
         self.allocations: dict[ptx.Variable, int] = {}
         #: Functions whose address is taken, and that address.
@@ -110,6 +110,9 @@ class KernelLowering:
 
     def lower(self, text_of: Callable[[str], str]) -> tuple[str, Program]:
         """`text_of` gives the source of a file that the PTX names."""
+        self.nan_means_unset = self.follows_source and not any(
+            makes_nan(text_of(f)) for f in self.module.files.values()
+        )
         emitters = [self._emitter(analysis, self) for analysis in self.analyses.values()]
         if lacking := [problem for emitter in emitters for problem in instructions.lower_body(emitter)]:
             raise UnsupportedError(self._lacks(lacking))

@@ -333,7 +333,7 @@ class ResumableEmitter(Emitter):
             if live["start"] & bits[register]:
                 entry.lines.insert(0, unset(register))
         self.frame_bytes = ptx.aligned(self.frame_bytes, _FRAME_ALIGNMENT)
-        self.may_read_unset = bool(live["start"])
+        self.may_read_unset |= bool(live["start"])
         return homes
 
 

@@ -20,6 +20,12 @@ from notebook_harness.cuda.emulator.state import C
 _UNTRACED = frozenset("vote match redux activemask bar barrier atom mbarrier ldmatrix movmatrix wmma".split())
 #: These put several values in one register, which counts as set if any of them is.
 _PACKS = frozenset({"mov", "prmt", "bfi"})
+#: Even a debug build folds arithmetic on a variable that can't have been set into one of these.
+_FOLDED = frozenset(
+    ptx.Immediate(bits, written_as)
+    for bits, type_ in ((0x7FC00000, "f32"), (0x7FF8000000000000, "f64"))
+    for written_as in (type_, "s64")
+)
 
 
 def _shadow(register: Register) -> Register:
@@ -81,7 +87,9 @@ class TracingEmitter(ThreadEmitter):
         if op.opcode == "shfl":
             return [(target, "0") for target in targets[1:]]
         inputs = [leaf for operand in op.operands[1:] for leaf in leaves(operand) if isinstance(leaf, Register)]
-        if not targets or not inputs or op.opcode in _UNTRACED:
+        if self.kernel.nan_means_unset and self.kernel.is_users(op) and not _FOLDED.isdisjoint(op.operands):
+            origin, self.may_read_unset = str(C.FROM_REGISTER + self.kernel.add_site(op, 0) + 1), True
+        elif not targets or not inputs or op.opcode in _UNTRACED or self.analysis.clears_a_field(op):
             origin = "0"
         elif op.opcode in _PACKS:
             origin = self._combined("umin", [self._origin(operand) for operand in inputs])
@@ -100,8 +108,7 @@ class TracingEmitter(ThreadEmitter):
         origins = [find(item) for item in items(values[0])]
         if not op.pick("param local shared") and not self.kernel.is_in_library(op):
             origin, pointer = self._combined("umax", origins), self.read(address, "u64")
-            # Bytes that were only ever copied may be a struct's padding.
-            is_padding = self(f"icmp eq i32 {origin}, {0 if op.type[0] == 'f' else C.NOT_YET_USED}")
+            is_padding = self._may_be_padding(origin)
             with self.when(self(f"icmp ne i32 {self.select(is_padding, 'u32', 0, origin)}, 0"), rare=True):
                 space = self.runtime("nh_space", "i32", f"i64 {pointer}")
                 self._report_if(self(f"icmp eq i32 {space}, {C.GLOBAL_SPACE}"), origin, pointer)
@@ -129,8 +136,15 @@ class TracingEmitter(ThreadEmitter):
 
     def _passed(self, operand: Operand) -> str:
         origin = self._origin(operand)
-        may_be_padding = self(f"icmp eq i32 {origin}, {0 if self.instruction.type[0] == 'f' else C.NOT_YET_USED}")
-        return self.select(may_be_padding, "u32", origin, self._used(operand))
+        return self.select(self._may_be_padding(origin), "u32", origin, self._used(operand))
+
+    def _may_be_padding(self, origin: str) -> str:
+        """A struct's padding is unset memory that is only ever copied, as integers, along with its neighbours."""
+        op = self.instruction
+        is_blind = op.type[0] != "f" and (
+            BITS[op.type] == 8 or op.pick("v2 v4 param") or self.analysis.is_one_of_many(op)
+        )
+        return self(f"icmp eq i32 {origin}, {C.NOT_YET_USED if is_blind else 0}")
 
     def _combined(self, how: str, origins: list[str]) -> str:
         return functools.reduce(functools.partial(self.intrinsic, how, "u32"), origins)

@@ -127,7 +127,7 @@ RIGHT = {
     "a flag that anyone may raise, and one thread's progress that all watch": (
         """volatile int* v = y;
         if (!v[0] && x[t] > 5) v[0] = 1;
-        if (t + blockIdx.x == 0) v[1] = v[1] + 4; else atomicMin(y + 2, v[1]);""",
+        if (t + blockIdx.x == 0) v[1] = v[1] + 4; else if (v[1] > 4) atomicAdd(y, 1);""",
         [1, 4],
     ),
     "each warp at a barrier of its own, by the same name": (
@@ -143,6 +143,20 @@ RIGHT = {
         for (int i = 0; i < 4; ++i) items[i] = items[i] > 0 ? 2 * items[i] : 0;
         if (t == 1) atomicAdd(y, chosen + items[1] + copies[t % 2].b);""",
         [28],
+    ),
+    "the last block reads volatile results, as in the programming guide": (
+        """volatile int* results = y + 4;
+        if (t) return;
+        results[blockIdx.x] = x[blockIdx.x]; __threadfence();
+        if (atomicInc((unsigned*)y + 1, 9) == 3) y[0] = results[1] + results[2];""",
+        [3],
+    ),
+    "bit fields, padding and a NaN that is meant, beside an unset variable": (
+        """struct { unsigned low : 3, high : 5; } bits; struct Padded { double d; int i; } padded;
+        bits.low = 1, bits.high = x[2], padded.d = 0, padded.i = 3;
+        if (t || blockIdx.x) return;
+        y[0] = bits.low + bits.high, *(Padded*)(y + 2) = padded, *(float*)(y + 8) = 0.f / 0.f;""",
+        [3, 0, 0, 0, 3],
     ),
     "threads that leave early": ("if (t > 40) return; __syncthreads(); __syncwarp(); atomicAdd(y, 1);", [164]),
 }
@@ -262,6 +276,22 @@ def test_an_inactive_lanes_value_is_followed_to_the_output(lanes, reaches):
     (warning,) = now.log[0].warnings
     assert (warning.places, warning.reaches_output) == (("<source>:3",), reaches)
     assert ("reaches element 15 of y" in str(warning)) == reaches
+
+
+@pytest.mark.parametrize(
+    ("prelude", "body"),
+    [
+        ("", "float sum; sum += x[t]; y[t] = sum;"),
+        ("", "int pair[2]; pair[0] = 1; y[t] = pair[1];"),
+        ("", "for (int i; i < 4; ++i) y[t] += 1;"),
+        ("", "int first = 0, *to; if (t < 3) to = y; to[t] = first;"),
+        ("__device__ int one(int n) { int v; if (n > 99) v = 1; return v; }", "y[t] = one(t);"),
+        ("struct Sum { float v; __device__ void add(int n) { v += n; } };", "Sum s; s.add(t); y[t] = s.v;"),
+    ],
+)
+def test_an_unset_variable_is_found_whatever_the_optimiser_makes_of_it(prelude, body):
+    with pytest.raises(nh.KernelError, match="never set"):
+        run(body, prelude)
 
 
 def test_a_variable_that_only_some_data_leaves_unset():

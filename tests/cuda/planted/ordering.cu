@@ -12,6 +12,13 @@ KERNEL(volatile_update_among_atomics) {
   else atomicAdd(state, 1);  //!
 }
 
+KERNEL(volatile_for_a_barrier) {
+  volatile float* v = y;
+  v[I] = x[I];  //! race on global memory
+  UNLESS_FAULTY(__syncthreads());
+  atomicAdd((float*)state, v[I ^ 63]);  //!
+}
+
 KERNEL(relaxed_load_and_store) {
   int old = 0;
   ASM("ld.relaxed.gpu.s32 %0, [%1];" : "=r"(old) : "l"(state + (FAULTY ? 0 : blockIdx.x)));
@@ -103,6 +110,18 @@ KERNEL(write_to_what_ldg_read) {
   __syncthreads();
   if (T == 5) state[blockIdx.x] = 1;  //!
   y[I] = step;
+}
+
+KERNEL(ldg_of_shared_memory) {
+  __shared__ float tile[64];
+  tile[T] = x[I];
+  y[I] = __ldg(FAULTY && n ? tile + T : x + I);  //! address in the wrong kind of memory
+}
+
+KERNEL(atomic_on_a_local_variable) {
+  int counts[2] = {};
+  atomicAdd(FAULTY && n ? counts + T % 2 : state, 1);  //! address in the wrong kind of memory
+  y[I] = counts[0];
 }
 
 KERNEL(sum_that_starts_from_nothing) {

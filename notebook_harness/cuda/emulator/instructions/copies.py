@@ -25,7 +25,9 @@ def start_copy(emit: ThreadEmitter, op: Instruction) -> None:
         with emit.when(emit(f"icmp ne i32 {taken}, 0")):
             emit.meter(from_, size, "read")
     library = C.IN_LIBRARY if emit.kernel.is_in_library(op) else 0
-    write, read = (emit.site(size, size, 1, flag | library) for flag in (C.WRITES, C.READS))
+    write, read = (
+        emit.site(size, size, 1, flag | library) for flag in (C.WRITES | C.NAMES_SHARED, C.READS | C.NAMES_GLOBAL)
+    )
     emit.runtime("nh_start_copy", "void", write, f"i64 {to}", read, f"i64 {from_}", f"i32 {taken}")
 
 
@@ -39,7 +41,7 @@ def commit_or_wait(emit: ThreadEmitter, op: Instruction) -> None:
 
 def _on_mbarrier(emit: ThreadEmitter, address: Operand, operation: int, operand: str) -> str:
     flags = C.WRITES if operation == C.INITIALISE else C.READS | C.STRONG
-    site = emit.site(_MBARRIER_BYTES, _MBARRIER_BYTES, 1, flags)
+    site = emit.site(_MBARRIER_BYTES, _MBARRIER_BYTES, 1, flags | C.NAMES_SHARED)
     emit.held.pop("floor", None)
     pointer = emit.read(address, "u64")
     return emit.runtime("nh_mbarrier", "i64", site, f"i64 {pointer}", f"i32 {operation}", f"i64 {operand}")

@@ -72,8 +72,6 @@ def load_matrices(emit: ThreadEmitter, op: Instruction) -> None:
     if len(targets) != int(op.pick("x1 x2 x4")[1:]):
         raise UnsupportedError("this many registers")
     with emit.when(emit(f"icmp ult i32 {emit.lane()}, {_ROWS * len(targets)}")):
-        pointer = emit.read(address, "u64")
-        emit.fault_if(emit(f"icmp uge i64 {pointer}, {1 << C.FAR_SHIFT}"), C.WRONG_SPACE, pointer)
         with _as_plain(emit, "ld.shared.v4.b32", *op.operands):
             row = emit(f"load <4 x i32>, ptr {emit.access(address, 'read')}, align 1")
         emit.do(f"store <4 x i32> {row}, ptr {emit.in_warp('offered')}, align 1")

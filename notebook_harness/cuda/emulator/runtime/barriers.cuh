@@ -78,9 +78,10 @@ INLINE bool is_sound(Launch* launch, Thread* thread, const Barrier* barrier, u32
   if (count % WARP_SIZE || (!count && meeting_of(thread) == BARRIER_ARRIVE))
     return nh_fault(launch, thread, BARRIER_COUNT, thread->site, count), false;
   if (!barrier->arrived) return true;
+  bool both_aligned = thread->meeting & barrier->first->meeting & ALIGNED;
   if (barrier->arrived >> thread->index / WARP_SIZE & 1) kind = SECOND_ARRIVAL;
   else if ((count ? count : whole) != (barrier->expected ? barrier->expected : whole)) kind = UNEQUAL_COUNTS;
-  else if (!count && thread->site != barrier->site && thread->meeting & barrier->first->meeting & ALIGNED) kind = SPLIT_BARRIER;
+  else if (!count && thread->site != barrier->site && both_aligned) kind = SPLIT_BARRIER;
   else return true;
   record(launch, kind, thread->site, thread->index, 0, barrier->site, barrier->first->index, launch->block->number);
   return kind >= FIRST_WARNING;
@@ -102,7 +103,8 @@ OUTLINE bool release_barriers(Launch* launch) {
     if (name >= BARRIERS) nh_fault(launch, thread, BARRIER_NAME, thread->site, name);
     Barrier* barrier = block->barriers + name;
     if (name >= BARRIERS || !is_sound(launch, thread, barrier, living_warps)) return launch->stopped = 1;
-    if (!barrier->arrived) barrier->first = thread, barrier->site = thread->site, barrier->expected = barrier_count(thread);
+    if (!barrier->arrived)
+      barrier->first = thread, barrier->site = thread->site, barrier->expected = barrier_count(thread);
     barrier->arrived |= 1u << warp;
     block->barriers_in_use |= 1 << name;
     if (meeting_of(thread) == BARRIER_ARRIVE) {

@@ -76,7 +76,7 @@ OUTLINE Clock* join(Launch* launch, Clock* first, Clock* second) {
   Clock* low = join(launch, first->halves[0], second->halves[0]);
   Clock* high = join(launch, first->halves[1], second->halves[1]);
   u64 time = max(first->time, second->time);
-  auto is_result = [&](Clock* clock) { return clock->halves[0] == low && clock->halves[1] == high && clock->time == time; };
+  auto is_result = [&](Clock* one) { return one->halves[0] == low && one->halves[1] == high && one->time == time; };
   if (Clock* same = is_result(second) ? second : is_result(first) ? first : nullptr) {
     drop(launch, low);
     drop(launch, high);

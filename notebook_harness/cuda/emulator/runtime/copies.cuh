@@ -24,13 +24,11 @@ EXPORT void nh_start_copy(Launch* launch, Thread* thread, u32 write_site, u64 ta
   u64 value[2] = {};
   Place from = {}, to;
   if (source_bytes && locate(launch, thread, read_site, source, source_bytes, bytes, from)) {
-    if (from.allocation->space != GLOBAL_SPACE) return nh_fault(launch, thread, WRONG_SPACE, read_site, source);
     if (from.cells) note_read(launch, thread, read_site, source, source_bytes, from);
     if (source_bytes == sizeof value) nh_copy(value, from.host, sizeof value);
     else nh_copy(value, from.host, source_bytes);
   }
   if (!locate(launch, thread, write_site, target, bytes, bytes, to)) return;
-  if (!to.is_shared()) return nh_fault(launch, thread, WRONG_SPACE, write_site, target);
   if (!are_quiet(launch->block, to.cells, to.cell_count(bytes), true))
     note_write(launch, thread, write_site, target, to, (u8*)value);
   nh_copy(to.host, value, bytes);
@@ -111,7 +109,6 @@ INLINE void arrive(Launch* launch, Thread* thread, u32 site, Signal* signal, u32
 EXPORT u64 nh_mbarrier(Launch* launch, Thread* thread, u32 site, u64 address, u32 operation, u64 operand) {
   Place place;
   if (!locate(launch, thread, site, address, sizeof(u64), sizeof(u64), place)) return 1;
-  if (!place.is_shared()) return nh_fault(launch, thread, WRONG_SPACE, site, address), 1;
   Signal* signal = claim_signal(launch, place.host, true);
   if (!signal) return 1;
   u32 what = operation & OPERATION_MASK;

@@ -36,13 +36,22 @@ INLINE void count_page(Launch* launch, const Allocation* allocation, u64 offset)
   if (launch->pages > launch->page_limit) launch->fuel = launch->step_limit = 0;
 }
 
+INLINE bool is_in_wrong_space(const Allocation* allocation, u32 flags) {
+  u32 space = allocation->space;
+  return space == GLOBAL_SPACE ? flags & NAMES_SHARED
+                               : flags & (space == SHARED_SPACE ? NAMES_GLOBAL : NAMES_GLOBAL | NAMES_SHARED | ATOMIC);
+}
+
 // The access is of `bytes`, at a multiple of `alignment`.
 OUTLINE bool locate(Launch* launch, Thread* thread, u32 site, u64 address, u32 bytes, u32 alignment, Place& place) {
   Allocation* allocation = allocation_of(launch, address);
-  bool writes = launch->accesses[site].flags & WRITES, local = allocation->space == LOCAL_SPACE;
+  u32 flags = launch->accesses[site].flags;
+  bool writes = flags & WRITES, local = allocation->space == LOCAL_SPACE;
   u64 offset = address - allocation->address, size = local ? thread->local_size : allocation->size;
-  if (offset >= size || bytes > size - offset || address & (alignment - 1) || (writes && !allocation->writable)) {
-    nh_fault(launch, thread, BAD_ACCESS, site, address);
+  bool is_bad = offset >= size || bytes > size - offset || address & (alignment - 1);
+  is_bad |= writes && !allocation->writable;
+  if (is_bad || is_in_wrong_space(allocation, flags)) {
+    nh_fault(launch, thread, is_bad ? BAD_ACCESS : WRONG_SPACE, site, address);
     launch->scratch[0] = launch->scratch[1] = 0;
     return false;
   }
@@ -94,7 +103,8 @@ OUTLINE void check_written(Launch* launch, Thread* thread, u32 site, u64 address
 #pragma unroll 1
     for (u32 byte = start; byte < min(start + access.element_bytes, bytes); byte += global ? width : 1) {
       if (!global) {
-        written |= local ? place.host[launch->local_bytes + byte] : place.cells[byte >> place.shift].writer >= place.oldest;
+        written |= local ? place.host[launch->local_bytes + byte]
+                         : place.cells[byte >> place.shift].writer >= place.oldest;
       } else if (!place.cells[byte >> place.shift].writer) {
         u64 offset = (address + byte - allocation->address) & -u64(width);
         if (offset + width <= allocation->size && holds_poison(allocation->host + offset, width, width, launch->poison))
@@ -119,16 +129,17 @@ OUTLINE void note_read(Launch* launch, Thread* thread, u32 site, u64 address, u3
       check_written(launch, thread, site, address, bytes, place);
     return;
   }
-  if (access->flags & OBSERVES) {
-    note_observation(launch, thread, place, access->flags);
-    remember_read(launch, thread, place.cells, access->flags);
+  u32 flags = access->flags;
+  if (flags & OBSERVES) {
+    note_observation(launch, thread, place, flags);
+    if (remember_read(launch, thread, place.cells, flags)) flags |= POLLS;
   }
   bool all_written = true;
 #pragma unroll 1
   for (u32 cell = 0; cell < place.cell_count(bytes); ++cell) {
     u32 byte = cell << place.shift;
     if (1u << place.shift > access->element_bytes || access->used >> (byte >> __ffs(access->element_bytes) - 1) & 1)
-      all_written &= check_read(launch, thread, site, address + byte, place.cells + cell, place.oldest,
+      all_written &= check_read(launch, thread, site, flags, address + byte, place.cells + cell, place.oldest,
                                 !place.may_be_unwritten());
   }
   if (!all_written && place.may_be_unwritten()) check_written(launch, thread, site, address, bytes, place);
@@ -196,7 +207,9 @@ INLINE bool are_quiet(const Block* block, const Cell* cell, u32 count, bool shar
 EXPORT __noinline__ u8* nh_plain_read(Launch* launch, Thread* thread, u32 site, u64 address, u32 bytes) {
   const Allocation* allocation = allocation_of(launch, address);
   u64 offset = address - allocation->address;
-  if (offset >= (allocation->plain_reads & -u64(bytes)) || address & (bytes - 1)) return nh_read(launch, thread, site, address);
+  if (offset >= (allocation->plain_reads & -u64(bytes)) || address & (bytes - 1) ||
+      is_in_wrong_space(allocation, launch->accesses[site].flags))
+    return nh_read(launch, thread, site, address);
   if (!allocation->cell_mask) return allocation->host + offset;
   const Block* block = launch->block;
   Cell* last = allocation->cells + ((offset + bytes - 1) >> allocation->shift);
@@ -205,7 +218,8 @@ EXPORT __noinline__ u8* nh_plain_read(Launch* launch, Thread* thread, u32 site, 
     u64 reader = cell->reader;
     if (!is_before_barrier(block, cell->writer)) return nh_read(launch, thread, site, address);
     if (reader && !is_before_barrier(block, reader)) {
-      if (reader >> launch->block_shift != block->number || block->kinds_known) return nh_read(launch, thread, site, address);
+      if (reader >> launch->block_shift != block->number || block->kinds_known)
+        return nh_read(launch, thread, site, address);
       u32 apart = thread_of(reader) ^ thread->index;
       if (apart && (apart >= WARP_SIZE || reader >= launch->warp->synced)) continue;
     }
@@ -229,6 +243,7 @@ EXPORT u8* nh_plain_write(Launch* launch, Thread* thread, u32 site, u64 address,
   Cell* cell = allocation->cells + (offset >> allocation->shift);
   u32 count = bytes >> allocation->shift;
   if (offset >= (allocation->plain_writes & -bytes) || address & (bytes - 1) ||
+      is_in_wrong_space(allocation, launch->accesses[site].flags) ||
       !are_quiet(launch->block, cell, count, allocation->space == SHARED_SPACE))
     return nh_write(launch, thread, site, address, low, high);
   u64 mine = stamp_of(launch->block, thread, site);

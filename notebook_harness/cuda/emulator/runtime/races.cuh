@@ -20,6 +20,10 @@ INLINE void record_against(Launch* launch, const Thread* thread, u32 kind, u32 s
          stamp >> launch->block_shift);
 }
 
+INLINE bool has_seen(Launch* launch, const Thread* thread, u64 stamp) {
+  return knows(launch, thread, SEEN_IN_BLOCK, stamp) || knows(launch, thread, SEEN_ON_DEVICE, stamp);
+}
+
 // `kind` is what it would be between plain accesses.
 INLINE u32 classify(Launch* launch, const Thread* thread, u32 kind, u32 mine, u64 stamp) {
   u32 theirs = flags_of(launch, stamp);
@@ -28,7 +32,10 @@ INLINE u32 classify(Launch* launch, const Thread* thread, u32 kind, u32 mine, u6
   if (kind == RACE && is_unfinished(launch, stamp)) return UNFINISHED_COPY;
   if (mine & theirs & STRONG &&
       (stamp >> launch->block_shift == launch->block->number || !((mine | theirs) & BLOCK_SCOPE))) {
-    if (!(mine & theirs & WRITES)) return NO_FAULT;
+    // Volatile doesn't make threads run in step, so data that is passed in it still needs a barrier or a flag.
+    bool passes_data = mine & theirs & VOLATILE && (mine | theirs) & VOLATILE_DATA;
+    if (mine & POLLS || (mine | theirs) & CONSTANT_VALUE) passes_data = false;
+    if (!(mine & theirs & WRITES)) return passes_data && !has_seen(launch, thread, stamp) ? kind : NO_FAULT;
     if ((mine | theirs) & SPLIT_UPDATE) return LOST_UPDATE;
     return kind == RACE && mine & theirs & VOLATILE && !(mine & POLLS) ? VOLATILE_RACE : NO_FAULT;
   }
@@ -38,7 +45,7 @@ INLINE u32 classify(Launch* launch, const Thread* thread, u32 kind, u32 mine, u6
   // A flag was read, but no fence followed. Only a plain read can then see a stale value on today's GPUs,
   // and NVIDIA's own last-block reduction does even that.
   if (knows(launch, thread, SEEN_BY_TICKET, stamp)) return mine & theirs & IN_LIBRARY ? NO_FAULT : UNFENCED_ACCESS;
-  if (knows(launch, thread, SEEN_IN_BLOCK, stamp) || knows(launch, thread, SEEN_ON_DEVICE, stamp))
+  if (has_seen(launch, thread, stamp))
     return mine & (WRITES | STRONG | UNCACHED | VOLATILE) ? UNFENCED_ACCESS : UNFENCED_READ;
   // A value that a warp has exchanged has been loaded, whatever the memory model says.
   if (in_warp && !(theirs & WRITES) && stamp < launch->warp->converged)
@@ -58,26 +65,30 @@ INLINE bool follows_its_atomics(Launch* launch, const Thread* thread, const Cell
          launch->block->extras[thread->index].has_observed;
 }
 
+// A plain reader displaces a strong one, since it races with more.
+INLINE bool displaces(Launch* launch, const Thread* thread, u32 flags, u64 reader) {
+  if (is_unfinished(launch, reader)) return false;
+  return (flags_of(launch, reader) ^ flags) & STRONG ? !(flags & STRONG) : is_ordered(launch, thread, reader);
+}
+
 // `oldest` is the least stamp that counts: smaller ones are empty, or left from an earlier block's shared memory.
 // Gives whether the cell has been written.
-OUTLINE bool check_read(Launch* launch, Thread* thread, u32 site, u64 address, Cell* cell, u64 oldest, bool settles) {
-  u32 flags = launch->accesses[site].flags;
+OUTLINE bool check_read(Launch* launch, Thread* thread, u32 site, u32 flags, u64 address, Cell* cell, u64 oldest,
+                        bool settles) {
   u64 writer = cell->writer, reader = cell->reader & FOREVER, mine = stamp_of(launch->block, thread, site);
   bool written = writer >= oldest;
   if (written) {
     settles = is_before_barrier(launch->block, writer);
     if (flags & READ_ONLY) record_against(launch, thread, NOT_READ_ONLY, site, address, writer);
-    else if (!settles && !is_ordered(launch, thread, writer)) conflict(launch, thread, RACE, site, flags, address, writer);
+    else if (!settles && !is_ordered(launch, thread, writer))
+      conflict(launch, thread, RACE, site, flags, address, writer);
   }
-  u32 theirs = reader >= oldest ? flags_of(launch, reader) : 0;
   if (flags & READ_ONLY && !written) {
     // It holds for the whole launch. Once two threads have read the cell, neither can call it its own.
     mine |= never(launch) | UNSETTLED;
     bool is_shared = reader >= oldest && (reader ^ mine) << 1 >> 1 >> SITE_BITS && !is_ordered(launch, thread, reader);
     cell->reader = mine | (is_shared ? COPIER << SITE_BITS : 0);
-  } else if (reader < oldest || (!is_unfinished(launch, reader) &&
-                                 // A plain reader displaces a strong one, since it races with more.
-                                 ((theirs ^ flags) & STRONG ? !(flags & STRONG) : is_ordered(launch, thread, reader)))) {
+  } else if (reader < oldest || displaces(launch, thread, flags, reader)) {
     cell->reader = mine | (settles && !(flags & STRONG) ? 0 : UNSETTLED);
   }
   return written;
@@ -110,11 +121,13 @@ INLINE RecentRead* recent_read(Extras* extras, const Cell* cell) {
   return nullptr;
 }
 
-OUTLINE void remember_read(Launch* launch, Thread* thread, Cell* cell, u32 flags) {
+// Gives whether the thread has waited for the value that the cell now holds.
+OUTLINE bool remember_read(Launch* launch, Thread* thread, Cell* cell, u32 flags) {
   Extras* extras = extras_of(launch, thread);
   RecentRead* read = recent_read(extras, cell);
   bool polled = flags & POLLS || (read && read->polled && read->writer == cell->writer);
   *(read ? read : extras->reads + extras->read_count++ % RECENT_READS) = {cell, cell->writer, polled};
+  return polled;
 }
 
 // A strong load and then a strong store are each atomic, but the pair is not. Gives the store's flags.

@@ -84,7 +84,8 @@ INLINE void switch_to(Launch* launch, Block* block) {
   launch->shared = block->shared;
   launch->shared_cells = block->cells;
 #pragma unroll 1
-  for (Allocation* variable = launch->allocations; variable < launch->allocations + launch->near_allocations; ++variable) {
+  for (u32 number = 0; number < launch->near_allocations; ++number) {
+    Allocation* variable = launch->allocations + number;
     if (variable->space != SHARED_SPACE) continue;
     variable->host = block->shared + variable->offset;
     variable->cells = block->cells + (variable->offset >> launch->shared_shift);

@@ -121,6 +121,9 @@ enum AccessFlag {
   SPECULATIVE = 131072,  // a read that the compiler may have moved out of its `if`: see replays.py
   ATOMIC = 262144,
   WARP_SUM = 524288,  // a store of what a butterfly of shuffles has added up
+  NAMES_GLOBAL = 1048576,  // the instruction is for this kind of memory alone
+  NAMES_SHARED = 2097152,
+  VOLATILE_DATA = 4194304,  // a volatile load that no branch depends on, and so is of no flag
 };
 
 // What a thread knows of other threads' accesses, beyond its block's and its warp's last meetings.
