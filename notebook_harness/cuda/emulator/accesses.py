@@ -1,6 +1,8 @@
 """Lowers a kernel's memory accesses. Most are cleared inline; the rest go to runtime/memory.cuh."""
 
 import ctypes
+import functools
+import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -117,13 +119,12 @@ class ThreadEmitter(ResumableEmitter):
             C.UNCACHED: reads and op.pick("cg cv"),
             C.READ_ONLY: "nc" in op.flags or op.opcode == "ldu",
             C.CONSTANT_VALUE: strong and action == "write" and all(map(analysis.constant, items(op.operands[1]))),
-            C.WARP_SUM: action == "write" and all(map(analysis.is_warp_sum, items(op.operands[1]))),
-            C.FEEDS_WARP: reads and analysis.feeds_warp(op),
             C.COLLECTIVE: COLLECTIVE in op.flags,
             C.SPECULATIVE: reads and not op.pick(f"{_STRONG} const") and analysis.has_fixed_address(op),
             C.IN_LIBRARY: self.kernel.is_in_library(op),
         }
-        return sum(flag for flag, holds in wanted.items() if holds)
+        summed = [analysis.summed_lanes(value) for value in items(op.operands[1])] if action == "write" else [0]
+        return sum(flag for flag, holds in wanted.items() if holds) | functools.reduce(operator.and_, summed) * C.SUMMED
 
     def _learns(self) -> bool:
         op = self.instruction

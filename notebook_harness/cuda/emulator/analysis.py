@@ -12,9 +12,8 @@ from notebook_harness.cuda.emulator.ptx import BITS, Instruction, Operand, Regis
 Root = ptx.Variable | ptx.Address | None
 
 _NO_DESTINATION = frozenset({"bra", "call", "nanosleep"})
-_ACROSS_LANES = frozenset({"shfl", "vote", "match", "redux", "mma", "movmatrix"})
 #: After these, a run of loads can't go on.
-_BREAKS = frozenset({"bra", "call", "bar", "barrier", *_ACROSS_LANES})
+_BREAKS = frozenset({"bra", "call", "bar", "barrier", "shfl", "vote", "match", "redux", "mma", "movmatrix"})
 _WORK = frozenset({"st", "bar", "barrier", "shfl"})
 _ORDERED = frozenset({"volatile", "relaxed", "acquire"})
 _CONDITIONAL_UPDATES = "cas min max"
@@ -143,10 +142,6 @@ class Analysis:
         # A value that goes through shared memory can steer other threads.
         return any(user.opcode == "bra" or "shared" in user.flags for r in seen for user in self._uses.get(r, ()))
 
-    def feeds_warp(self, load: Instruction) -> bool:
-        """Whether what it loads goes into an operation across lanes."""
-        return not self._warp_inputs.isdisjoint(destinations(load))
-
     def clears_a_field(self, op: Instruction) -> bool:
         """Whether it masks a word only to put other bits into it, as a write to a bit field does."""
         if op.opcode != "and" or not any(map(self.constant, op.operands[1:])):
@@ -161,14 +156,21 @@ class Analysis:
     def _stores_by_base(self) -> Counter[Operand | None]:
         return Counter(self._canonical(op)[0] for op in self.instructions if op.opcode == "st")
 
-    def is_warp_sum(self, operand: Operand) -> bool:
-        """Whether it is the last step of a butterfly: a float plus what a `shfl.bfly` of that same float gave."""
-        add = self._definition(operand)
-        if not add or add.opcode != "add" or not add.types or add.type[0] != "f":
-            return False
-        terms = [self._definition(term) for term in add.operands[1:]]
-        shuffles = [op for op in terms if op and op.opcode == "shfl" and "bfly" in op.flags]
-        return any(self._definition(op.operands[1]) in terms for op in shuffles)
+    def summed_lanes(self, operand: Operand) -> int:
+        """If it is a float that a butterfly of shuffles has added up, the bits in which the lanes of one sum differ."""
+        lanes, step = 0, self._definition(operand)
+        while step and step.opcode in ("add", "fma") and step.types and step.type[0] == "f":
+            terms = [self._definition(term) for term in step.operands[1:]]
+            shuffle = next((op for op in terms if op and op.opcode == "shfl" and "bfly" in op.flags), None)
+            distance = self.constant(shuffle.operands[2]) if shuffle else None
+            if not (shuffle and distance) or distance[0].value.bit_count() != 1 or lanes & distance[0].value:
+                break
+            offered = self._definition(shuffle.operands[1])
+            is_fused = step.opcode == "fma" and offered and offered.opcode == "mul"
+            if not (offered and (is_fused or any(term is offered for term in terms))):
+                break
+            lanes, step = lanes | distance[0].value, offered
+        return lanes % 32
 
     def _definition(self, operand: Operand) -> Instruction | None:
         """The one instruction that computes it, looking through copies."""
@@ -178,16 +180,6 @@ class Analysis:
                 return found[0] if len(found) == 1 else None
             operand = found[0].operands[-1]
         return None
-
-    @cached_property
-    def _warp_inputs(self) -> set[Operand]:
-        found: set[Operand] = set()
-        pending = [op for op in self.instructions if op.opcode in _ACROSS_LANES or "mma" in op.flags]
-        while pending:
-            for source in set(sources(pending.pop())) - found:
-                found.add(source)
-                pending += self._definitions.get(source, ())
-        return found
 
     def may_wait(self, branch: Instruction) -> bool:
         """Whether this backward branch may be waiting for another thread."""

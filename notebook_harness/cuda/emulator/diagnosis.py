@@ -110,11 +110,6 @@ _CONFLICTS = {
         "flag with no fence after it",
         "only a fence after the flag is read orders them; GPUs have so far done without one here",
     ),
-    C.ORDERED_BY_SHUFFLE: (
-        "ordered by a shuffle",
-        "write after another lane's read of {memory}",
-        "only a shuffle or a vote lies between them, where CUDA asks for __syncwarp",
-    ),
     C.UPDATED_IN_PLACE: (
         "updated in place",
         "write to what __ldg has read",

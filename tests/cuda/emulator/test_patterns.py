@@ -189,11 +189,6 @@ def test_no_false_alarm(name):
         ("*(volatile int*)y = t;", "racing volatile writes to global memory", 63),
         ("y[t] = __ldg(y + t) + 2;", "write to what __ldg has read", 2),
         (
-            "int v = __shfl_xor_sync(~0u, y[t ^ 1], 2); y[t] = v + 3;",
-            "write after another lane's read of global memory",
-            3,
-        ),
-        (
             "if (t < 2) { y[2 + t] = 4; __threadfence(); if (atomicAdd(y + 1, 1)) y[0] = y[3 - t]; }",
             "flag with no fence after it",
             4,

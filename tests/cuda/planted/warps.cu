@@ -28,6 +28,21 @@ KERNEL(match_before_an_overwrite) {
   y[I] = seen;
 }
 
+KERNEL(shuffle_between_a_read_and_an_overwrite) {
+  y[I] = x[I];
+  __syncthreads();
+  float moved = __shfl_xor_sync(~0u, y[I ^ 1], 2);  //! race on global memory
+  UNLESS_FAULTY(__syncwarp());
+  y[I] = moved;  //!
+}
+
+KERNEL(two_halves_of_a_warp_store_their_sums_in_one_place) {
+  float sum = x[I];
+#pragma unroll
+  for (int step = 8; step; step /= 2) sum += __shfl_xor_sync(~0u, sum, step);
+  if (T % 16 == 0) y[I / (FAULTY ? 32 : 16)] = sum;  //! race on global memory
+}
+
 KERNEL(warps_store_their_sums_in_one_place) {
   __shared__ float sums[2];
   float sum = x[I];

@@ -40,17 +40,16 @@ INLINE u32 classify(Launch* launch, const Thread* thread, u32 kind, u32 mine, u6
     return kind == RACE && mine & theirs & VOLATILE && !(mine & POLLS) ? VOLATILE_RACE : NO_FAULT;
   }
   // Triton has every lane store its copy of a sum, and fused multiply-adds can leave those a rounding apart.
-  if (mine & theirs & WARP_SUM && in_warp && stamp >= launch->warp->converged) kind = SAME_VALUE_RACE;
+  bool same_sum = mine >= SUMMED && !((thread_of(stamp) ^ thread->index) & ~((mine & theirs) / SUMMED));
+  if (same_sum && in_warp && stamp >= launch->warp->converged) kind = SAME_VALUE_RACE;
   if (kind == SAME_VALUE_RACE) return mine & theirs & IN_LIBRARY ? NO_FAULT : kind;
   // A flag was read, but no fence followed. Only a plain read can then see a stale value on today's GPUs,
   // and NVIDIA's own last-block reduction does even that.
   if (knows(launch, thread, SEEN_BY_TICKET, stamp)) return mine & theirs & IN_LIBRARY ? NO_FAULT : UNFENCED_ACCESS;
   if (has_seen(launch, thread, stamp))
     return mine & (WRITES | STRONG | UNCACHED | VOLATILE) ? UNFENCED_ACCESS : UNFENCED_READ;
-  // A value that a warp has exchanged has been loaded, whatever the memory model says.
-  if (in_warp && !(theirs & WRITES) && stamp < launch->warp->converged)
-    return theirs & COLLECTIVE ? NO_FAULT : theirs & FEEDS_WARP ? ORDERED_BY_SHUFFLE : kind;
-  return kind;
+  // A matrix has been loaded by the time that its warp goes on.
+  return in_warp && theirs & COLLECTIVE && theirs & READS && stamp < launch->warp->converged ? NO_FAULT : kind;
 }
 
 // Two unordered accesses met in one cell, and one of them writes.

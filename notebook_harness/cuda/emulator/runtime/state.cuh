@@ -92,12 +92,11 @@ enum FaultKind {
   SAME_VALUE_RACE = 29,
   VOLATILE_RACE = 30,
   UNFENCED_ACCESS = 31,
-  ORDERED_BY_SHUFFLE = 32,
-  UPDATED_IN_PLACE = 33,
-  SPLIT_BARRIER = 34,
-  INACTIVE_LANE = 35,
-  LOOSE_MATRIX = 36,
-  PADDING_READ = 37,  // of unwritten memory, where right code does that: an error only if it reaches an output
+  UPDATED_IN_PLACE = 32,
+  SPLIT_BARRIER = 33,
+  INACTIVE_LANE = 34,
+  LOOSE_MATRIX = 35,
+  PADDING_READ = 36,  // of unwritten memory, where right code does that: an error only if it reaches an output
 };
 
 enum AccessFlag {
@@ -115,15 +114,14 @@ enum AccessFlag {
   READ_ONLY = 2048,  // ld.global.nc
   CONSTANT_VALUE = 4096,  // a store of the same value every time
   SPLIT_UPDATE = 8192,  // set by the runtime: a strong store to what the thread has just read
-  FEEDS_WARP = 16384,  // a load whose value goes into a shuffle or a vote
-  COLLECTIVE = 32768,  // by a whole warp, as ldmatrix is
-  IN_LIBRARY = 65536,  // CUB and cooperative groups read scratch space that they then ignore
-  SPECULATIVE = 131072,  // a read that the compiler may have moved out of its `if`: see replays.py
-  ATOMIC = 262144,
-  WARP_SUM = 524288,  // a store of what a butterfly of shuffles has added up
-  NAMES_GLOBAL = 1048576,  // the instruction is for this kind of memory alone
-  NAMES_SHARED = 2097152,
-  VOLATILE_DATA = 4194304,  // a volatile load that no branch depends on, and so is of no flag
+  COLLECTIVE = 16384,  // by a whole warp, as ldmatrix is
+  IN_LIBRARY = 32768,  // CUB and cooperative groups read scratch space that they then ignore
+  SPECULATIVE = 65536,  // a read that the compiler may have moved out of its `if`: see replays.py
+  ATOMIC = 131072,
+  NAMES_GLOBAL = 262144,  // the instruction is for this kind of memory alone
+  NAMES_SHARED = 524288,
+  VOLATILE_DATA = 1048576,  // a volatile load that no branch depends on, and so is of no flag
+  SUMMED = 2097152,  // the first of five bits. A store of a warp's sum has those in which the lanes with one sum differ
 };
 
 // What a thread knows of other threads' accesses, beyond its block's and its warp's last meetings.
