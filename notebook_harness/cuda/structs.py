@@ -2,7 +2,7 @@
 
 import ctypes
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -21,10 +21,16 @@ def leaves(name: str, layout: Layout, value: object) -> list[tuple[Field, Any]]:
 
 
 def bytes_read(ptx: str, entry: str, position: int) -> set[int]:
-    """Those that the kernel loads straight from one of its parameters."""
-    parameter = re.escape(f"{entry}_param_{position}")
-    loads = re.findall(rf"ld\.param(?:\.v(\d))?\.[a-z](\d+)\s[^;]*\[{parameter}(?:\+(\d+))?\]", ptx)
-    return {int(start or 0) + byte for count, bits, start in loads for byte in range(int(count or 1) * int(bits) // 8)}
+    """Those that the kernel loads straight from one of its parameters, and then uses."""
+    code, found = ptx.partition(f".entry {entry}(")[2].partition(".entry")[0], set[int]()
+    mentions = Counter(re.findall(r"%\w+", code))
+    load = rf"ld\.param(?:\.v\d)?\.[a-z](\d+)\s([^;]*)\[{re.escape(entry)}_param_{position}(?:\+(\d+))?\]"
+    for bits, registers, start in re.findall(load, code):
+        size = int(bits) // 8
+        for i, register in enumerate(re.findall(r"%\w+", registers)):
+            first = int(start or 0) + i * size
+            found.update(range(first, first + size) if mentions[register] > 1 else ())
+    return found
 
 
 def _within(outer: Field) -> list[Field]:

@@ -134,6 +134,15 @@ def test_a_mistake_in_a_struct_names_the_field(change, error, message):
         launch_with({"out": np.zeros(13), **FIELDS, **change})
 
 
+def test_fields_that_are_empty_or_never_used_need_no_value():
+    source = """struct Tag {};
+    struct P : Tag { int* out; Tag tag; int4 sizes; };
+    __global__ void k(P p) { *p.out = p.sizes.y + p.sizes.w; }"""
+    for sizes in ({"y": 1, "w": 2}, (0, 1, 0, 2)):
+        nh.Kernel.from_source(source, "k")((y := np.zeros(1, np.int32), sizes), block=1)
+        assert y[0] == 3
+
+
 def test_a_constant_is_read_from_the_source(tmp_path):
     (tmp_path / "k.cu").write_text(f"{STRUCTS}\nconstexpr int TILE = 2 * WIDTH;\nconstexpr float THIRD = 1.f / 3;")
     kernel = nh.Kernel(tmp_path / "k.cu", "k<float>", defines={"WIDTH": 8})

@@ -43,6 +43,9 @@ class Layout:
     fields: tuple[Field, ...] = ()
 
 
+_EMPTY = Layout(1)
+
+
 @dataclass
 class _Entry:
     tag: int
@@ -99,7 +102,7 @@ def _fields(entries: dict[int, _Entry], struct: _Entry) -> Iterator[Field]:
                 )
         elif width := member.get(_BITS):  # DWARF counts from the highest bit
             yield Field(name, offset, layout, (8 * layout.size - member[_BIT_OFFSET] - width, width), is_alternative)
-        elif not name.startswith("__nv_no_debug_dummy"):
+        elif layout != _EMPTY and not name.startswith("__nv_no_debug_dummy"):
             yield Field(name, offset, layout, None, is_alternative)
 
 
