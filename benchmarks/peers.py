@@ -9,9 +9,9 @@ import warnings
 import numpy as np
 import torch
 
-from notebook_harness.adapters.tensors import to_array, to_tensor
-from notebook_harness.checks.trial import Trial
+from notebook_harness.adapters.torch.tensors import to_array, to_tensor
 from notebook_harness.core.runner import snapshot
+from notebook_harness.judging.validation import Validation
 from notebook_harness.numerics.floats import as_type, is_float, wide
 
 #: Past this many inputs, gradcheck takes minutes on one fault and its twin.
@@ -21,7 +21,7 @@ _OPERATORS = itertools.count()
 
 def _plain_sample(spec):
     """The spec's first case. Weights that start as ones or zeros are random, which only helps the peers."""
-    trial = Trial(spec)
+    trial = Validation(spec)
     return trial.sample(trial.cases[0])
 
 

@@ -20,8 +20,8 @@ import transformers
 from matplotlib.figure import Figure
 
 import notebook_harness as nh
-from notebook_harness.adapters import compile_timing
-from notebook_harness.adapters.compile_timing import Race, Setting
+from notebook_harness.adapters.torch import compile_timing
+from notebook_harness.adapters.torch.compile_timing import Race, Setting
 
 PHASES = ("inference", "training")
 CLASSES = 1000

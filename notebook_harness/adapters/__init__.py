@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from notebook_harness.adapters.compile_check import check_compile
@@ -9,6 +10,7 @@ from notebook_harness.checks import CHECKS, Check
 from notebook_harness.core.function import ADAPTERS, FUNCTION_ADAPTERS
 from notebook_harness.core.layer import Layer
 from notebook_harness.errors import UsageError
+from notebook_harness.judging.budget import METERS
 
 
 def from_torch(function: Callable[..., Any], device: Any = None) -> Layer:
@@ -17,7 +19,7 @@ def from_torch(function: Callable[..., Any], device: Any = None) -> Layer:
     Its tensors are put on `device`; by default where the spec's examples are, or else on the CPU.
     """
     try:
-        from notebook_harness.adapters import torch as adapter
+        from notebook_harness.adapters.torch import layer as adapter
     except ModuleNotFoundError as error:
         raise UsageError(f"from_torch needs PyTorch ({error}): pip install torch") from None
     return adapter.from_torch(function, device)
@@ -34,6 +36,15 @@ def _torch_layer(thing: Any) -> Layer | None:
     return from_torch(thing) if isinstance(thing, torch.nn.Module) or is_forward or is_apply or is_torchs_own else None
 
 
+def _torch_work() -> AbstractContextManager[list[int]]:
+    if "torch" not in sys.modules:
+        return nullcontext([])
+    from notebook_harness.adapters.torch.work import counting
+
+    return counting()
+
+
 CHECKS["compile"] = Check("compile", "Compilation", check_compile, on_request=True)
 ADAPTERS.append(_torch_layer)
 FUNCTION_ADAPTERS.append(lambda function: from_torch(function) if "torch" in sys.modules else None)
+METERS.append(_torch_work)

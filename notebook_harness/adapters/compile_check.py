@@ -2,17 +2,16 @@
 
 import sys
 
-from notebook_harness.checks.evidence import Evidence
-from notebook_harness.checks.trial import Trial
 from notebook_harness.core.result import Result
+from notebook_harness.judging.results import ResultBuilder
+from notebook_harness.judging.validation import Validation
 
 
-def check_compile(trial: Trial) -> Result:
-    """Under torch.compile, outputs and gradients are at most twice as far from float64 as eager's, or three times in
-    half precision."""
+def check_compile(validation: Validation) -> Result:
+    """Under torch.compile, outputs and gradients are what eager's are, or float64's, within the derived tolerance."""
     if "torch" in sys.modules:
-        from notebook_harness.adapters import torch_compile
+        from notebook_harness.adapters.torch import compiling
 
-        if torch_compile.can_compile(trial.spec.subject):
-            return torch_compile.examine(trial)
-    return Evidence(trial, "compile").skip("only torch modules and nh.from_torch functions can be compiled")
+        if compiling.can_compile(validation.spec.subject):
+            return compiling.examine(validation)
+    return ResultBuilder(validation, "compile").skip("only torch modules and nh.from_torch functions can be compiled")

@@ -13,15 +13,15 @@ from notebook_harness.checks.purity import check_purity
 from notebook_harness.checks.reference import check_reference
 from notebook_harness.checks.serialization import check_serialization
 from notebook_harness.checks.training import check_training
-from notebook_harness.checks.trial import Trial
 from notebook_harness.core.result import Result
+from notebook_harness.judging.validation import Validation
 
 
 @dataclass(frozen=True)
 class Check:
     name: str
     heading: str
-    run: Callable[[Trial], Result]
+    run: Callable[[Validation], Result]
     #: It measures and doesn't judge, so its pass verifies nothing. Reports run it; `validate` does if asked.
     informs: bool = False
     #: It runs only when `checks=` or `require=` names it.

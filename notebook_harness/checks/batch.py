@@ -6,217 +6,290 @@ from dataclasses import replace
 
 import numpy as np
 
-from notebook_harness.checks.batch_axes import BatchAxes
-from notebook_harness.checks.evidence import EXACT, Evidence, bound_on, spoken
-from notebook_harness.checks.sample import Sample
-from notebook_harness.checks.trial import Trial
-from notebook_harness.core import values
+from notebook_harness.core import randomness, values
 from notebook_harness.core.inputs import BATCH
 from notebook_harness.core.result import Finding, Result, Status
+from notebook_harness.core.runner import ContractError, attempt, raised_by_layer
+from notebook_harness.errors import IncompleteError
+from notebook_harness.judging import batch_axes, domain, excuses
+from notebook_harness.judging.backward import Backward, backward_at
+from notebook_harness.judging.batch_axes import Axes, Batching
+from notebook_harness.judging.bounds import bound
+from notebook_harness.judging.compare import EXACT
+from notebook_harness.judging.messages import spoken
+from notebook_harness.judging.point import Point
+from notebook_harness.judging.results import ResultBuilder
+from notebook_harness.judging.validation import Validation
 from notebook_harness.numerics.floats import as_type, identical, same_bits, wide
-from notebook_harness.numerics.tolerance import Arrays, nudged
+from notebook_harness.numerics.tolerance import Arrays
 
-_SLIGHT = 2.0**-14
 _DECLARE = 'If there is a batch axis, name it "batch" in the input shapes. If there is none, pass batched=False.'
+#: A batch that only splits into more pieces than this is split in two.
+_MOST_PIECES = 64
 
 
-def check_batch(trial: Trial) -> Result:
+def check_batch(validation: Validation) -> Result:
     """A sample's output and input gradient don't depend on its neighbours, its position or how the
     batch is split, and weight gradients add up over the splits."""
-    evidence = Evidence(trial, "batch")
-    if not trial.spec.batched:
-        return evidence.skip("the layer has no batch axis")
+    builder = ResultBuilder(validation, "batch")
+    if not validation.spec.batched:
+        return builder.skip("the layer has no batch axis")
     inexact: list[tuple[int, str]] = []
     per_sample = False
-    for sample in trial.samples:
-        before = len(evidence.findings)
-        with evidence.watching(sample):
-            if sample.outputs and sample.batch_size:
-                inexact += (batch := _Batch(sample, evidence)).examine()
+    for point in builder.each_point():
+        ran, before = False, len(builder.findings)
+        with builder.catching(point):
+            if (ran := bool(point.outputs)) and point.batching and point.batching.size:
+                inexact += (batch := _Batch(point, point.batching, builder)).examine()
                 per_sample = per_sample or batch.has_samples
-        if BATCH not in sample.spec.size_names:
-            evidence.findings[before:] = [_under_a_guess(f, sample) for f in evidence.findings[before:]]
-    if trial.samples and not evidence.comparisons:
-        evidence.unverified.append("batch: no case has two samples to set against each other")
-        return evidence.skip("the inputs have no axis that could be a batch, or allow only one sample")
+        if ran and point.batching and point.batching.guessed:
+            builder.findings[before:] = [_under_a_guess(f, point, point.batching) for f in builder.findings[before:]]
+    if validation.points and not builder.comparisons:
+        builder.unverified.append("batch: no case has two samples to set against each other")
+        return builder.skip("the inputs have no axis that could be a batch, or allow only one sample")
     bits = f"within rounding, but not bit for bit: {min(inexact)[1]}" if inexact else "bit for bit"
     claim = "samples are independent" if per_sample else "the order of the samples doesn't matter"
-    return evidence.conclude(f"{claim} on {evidence.cases_compared()}, {bits}")
+    return builder.conclude(f"{claim} on {builder.cases_compared()}, {bits}")
 
 
-def _under_a_guess(finding: Finding, sample: Sample) -> Finding:
+def _under_a_guess(finding: Finding, point: Point, batching: Batching) -> Finding:
     """Mixing along an axis that was only guessed to be the batch may be the layer's very purpose."""
-    known = any(known.covers(sample.case, str(finding)) for known in sample.spec.known.get("batch", ()))
-    if (
-        "outputs" not in vars(sample)
-        or finding.kind.endswith("(bitwise)")
-        or (known and finding.status == Status.FAILED)
-    ):
+    known = any(known.covers(point.case, str(finding)) for known in point.spec.known.get("batch", ()))
+    if finding.kind.endswith("(bitwise)") or (known and finding.status == Status.FAILED):
         return finding
-    headline = f"taking axis {next(iter(sample.batch_axes.values()))[0]} as the batch, {finding.headline}"
+    headline = f"taking axis {next(iter(batching.inputs.values()))[0].index} as the batch, {finding.headline}"
     return replace(finding, status=Status.INCOMPLETE, headline=headline, details=(*finding.details, _DECLARE))
 
 
 class _Batch:
-    """One sample's batch, run again in other arrangements."""
+    """One point's batch, run again in other arrangements."""
 
-    def __init__(self, sample: Sample, evidence: Evidence) -> None:
-        self.evidence, self.axes = evidence, BatchAxes(sample)
-        self.size, self.rows = self.axes.size, np.arange(self.axes.size)
+    def __init__(self, point: Point, batching: Batching, builder: ResultBuilder) -> None:
+        self.point, self.batching, self.builder = point, batching, builder
+        self.size, self.rows = batching.size, np.arange(batching.size)
         self.inexact: list[tuple[int, str]] = []
-        # Element by element, a gradient has a known tolerance on standard-normal values only.
-        self.with_gradients = sample.spec.bitwise or sample.case.values == "normal"
-        shared = [name for name in sample.upstream if len(self.axes[name]) != 1]
-        #: Under an output such as a mean loss, every gradient depends on every sample, so that output gets no upstream.
-        self.gradients_per_sample = len(shared) < len(sample.upstream)
-        silenced = {name: 0 * sample.upstream[name] for name in shared if self.gradients_per_sample}
-        self.sample = sample.varied(upstream=silenced) if silenced else sample
-        self.has_samples = any(self.axes[name] for name in sample.outputs)
-        self.whole = {**sample.outputs, **(self.sample.gradients if self.with_gradients else {})}
+        listed = point.spec.allowed_sizes.get(BATCH, [])
+        others = (size for size in (*range(2, 10), *listed, 2 * self.size, 1) if size not in (0, self.size))
+        self.other_size = next(filter(self._allows, others), None)
+        #: By output or gradient. A gradient has its target's.
+        self.axes: dict[str, Axes] = {**batching.inputs, **self._output_axes()}
+        self.has_samples = any(self.axes.get(name) for name in point.outputs)
+        self.backward = (
+            self._backward() if point.effort.thorough and (point.spec.bitwise or point.has_ordinary_values) else None
+        )
+        self.whole = {name: y for name, y in point.outputs.items() if name in self.axes}
+        self.whole |= self.backward.gradients if self.backward else {}
+
+    def _allows(self, size: int) -> bool:
+        name, axes = next(iter(self.batching.inputs.items()))
+        item = self.point.spec.arguments[name].shape[axes[0].index]
+        sizes = {**self.point.case.sizes, **({item: size} if isinstance(item, str) else {})}
+        return self.batching.resizable and self.point.spec.allows(sizes)
+
+    def _output_axes(self) -> dict[str, Axes]:
+        """Those that follow the batch size. An output whose samples can't be told apart is left out."""
+        point, other = self.point, self.other_size
+        if (recorded := self.batching.outputs) is not None:
+            return {name: axes for name, axes in zip(point.outputs, recorded, strict=True) if axes is not None}
+        if other is None:
+            shapes = {name: y.shape for name, y in point.outputs.items()}
+            return {n: (batch_axes.BatchAxis(s.index(self.size)),) if self.size in s else () for n, s in shapes.items()}
+        resized, found = (
+            point.runner.forward(self.batching.taken(point.arrays, batch_axes.resized(self.size, other))),
+            {},
+        )
+        for name, y in point.outputs.items():
+            seen = f"{spoken(name)} has shape {y.shape} for {self.size} sample(s) and {resized[name].shape} for {other}"
+            if y.ndim != resized[name].ndim:
+                raise ContractError(seen)
+            if (axes := batch_axes.find_axes(y, self.size, resized[name], other)) is None:
+                raise IncompleteError(f"{seen}, so its samples can't be told apart")
+            found[name] = axes
+        return found
+
+    def _backward(self) -> Backward | None:
+        """Under an output such as a mean loss, every gradient depends on every sample, so that output gets no
+        upstream gradient. If all are such, the gradients can only be reordered."""
+        backward = backward_at(self.point)
+        shared = [name for name in backward.upstream if len(self.axes.get(name, ())) != 1]
+        self.gradients_per_sample = len(shared) < len(backward.upstream)
+        if shared and self.gradients_per_sample:
+            backward = backward.with_upstream({name: 0 * backward.upstream[name] for name in shared})
+        return backward if backward.targets and all(name in self.axes for name in backward.upstream) else None
 
     def examine(self) -> list[tuple[int, str]]:
         """Gives the batch size, and a description, of each run whose bits differed."""
-        for name in self.sample.outputs:
-            if not self.axes[name]:
-                why = "has no batch axis, so only the order of the samples was tested"
-                self.evidence.unverified.append(f"batch: {spoken(self.sample, name)} {why}")
-        if self.size == 1:
-            if self.axes.other_size and not self.sample.is_random:
-                self._rearranged(
-                    np.zeros(self.axes.other_size, int), f"when its sample is one of {self.axes.other_size}"
+        point, unverified = self.point, self.builder.unverified
+        for name in point.outputs:
+            if not self.axes.get(name):
+                unverified.append(
+                    f"batch: {spoken(name)} has no batch axis, so only the order of the samples was tested"
                 )
-            return self.inexact
-        held = self._with_other_neighbours()
-        if self.sample.is_random:
-            self.evidence.unverified.append(
-                "batch: a random layer's samples can't be moved or split, only given new neighbours"
-            )
-        elif held and self._rearranged(self._shuffle(), "when the samples are reordered", reordered=True):
+        if self.size == 1:
+            self._among_others()
+        elif not self._with_other_neighbours(
+            self.rows, np.sort(point.case.rng("kept").permutation(self.size)[: self.size // 2])
+        ):
+            pass
+        elif point.is_random:
+            unverified.append("batch: a random layer's samples can't be moved or split, only given new neighbours")
+        elif self._reordered():
             self._split()
         return self.inexact
 
-    def _is_per_sample(self, name: str) -> bool:
-        return bool(self.axes[name]) and (name in self.sample.outputs or self.gradients_per_sample)
+    def _among_others(self) -> None:
+        if self.other_size and not (self.point.is_random or self.batching.opaque):
+            rows, change = np.zeros(self.other_size, int), f"when its sample is one of {self.other_size}"
+            if self._compare(
+                self._per_sample(self._run(self.batching.taken(self.point.arrays, rows), rows)), rows, change
+            ):
+                self._with_other_neighbours(rows, np.array([0]))
 
-    def _run(self, point: Arrays, rows: np.ndarray) -> dict[str, np.ndarray]:
-        results = self.sample.subject.forward(point)
-        if self.with_gradients and self.sample.gradients:
-            upstream = {name: self.axes.take(name, u, rows) for name, u in self.sample.upstream.items()}
+    def _per_sample(self, results: Arrays) -> dict[str, np.ndarray]:
+        own = [
+            name
+            for name in self.whole
+            if self.axes.get(name) and (name in self.point.outputs or self.gradients_per_sample)
+        ]
+        return {name: results[name] for name in own if name in results}
+
+    def _take(self, name: str, array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        return batch_axes.take(array, self.axes.get(name, ()), self.size, rows)
+
+    def _run(self, arrays: Arrays, rows: np.ndarray) -> dict[str, np.ndarray]:
+        results = self.point.runner.forward(arrays)
+        if self.backward:
+            upstream = {name: self._take(name, u, rows) for name, u in self.backward.upstream.items()}
             if all(results[name].shape == u.shape for name, u in upstream.items()):
-                results |= self.sample.subject.gradients(point, upstream)
+                results |= self.point.runner.gradients(arrays, upstream)
         return results
-
-    def _shuffle(self) -> np.ndarray:
-        order = self.sample.case.rng("batch order").permutation(self.size)
-        return np.roll(order, 1)[np.argsort(order)]  # one cycle, so every sample moves
 
     def _neighbours(self) -> Iterator[Arrays]:
         """Inputs to take new neighbours from. Loud ones show a small leak."""
-        case, spec = self.sample.case, self.sample.spec
-        for kind in ("scale100" if "16" not in case.dtype else "scale10",) * (case.values == "normal") + (case.values,):
-            drawn = values.draw_inputs(spec, replace(case, values=kind), "neighbours")
-            rolled = {name: np.roll(drawn[name], 1, axes) for name, axes in self.sample.batch_axes.items()}
-            yield {name: as_type(array, self.sample.inputs[name].dtype) for name, array in rolled.items()}
+        point, case = self.point, self.point.case
+        if case.values == "example":
+            yield from values.unlike(point.spec, point.inputs)
+            return
+        loud = ["scale10" if "16" in case.dtype else "scale100"] if case.values == "normal" else []
+        for kind in (*loud, case.values):
+            drawn = values.draw_inputs(point.spec, replace(case, values=kind), "neighbours")
+            rolled = self.batching.taken(drawn, np.roll(self.rows, 1))
+            yield {name: as_type(array, point.inputs[name].dtype) for name, array in rolled.items()}
 
-    def _with_other_neighbours(self) -> bool:
-        if not self.has_samples:
-            return True
-        kept = self.sample.case.rng("kept").permutation(self.size)[: self.size // 2]
-        for others in self._neighbours():
-            inputs = dict(self.sample.inputs)
-            for name, axes in self.sample.batch_axes.items():
-                keep = np.ones(inputs[name].shape, bool)
-                for axis in axes:
-                    np.moveaxis(keep, axis, 0)[np.delete(self.rows, kept)] = False
-                inputs[name] = np.where(keep, inputs[name], others[name])
-            if not self.sample.varied(inputs).outside_domain:
-                results = self._run({**self.sample.point, **inputs}, self.rows)
-                mine = {n: self.axes.take(n, r, kept) for n, r in results.items() if self._is_per_sample(n)}
-                if self.sample.is_random and self._only_the_draws_moved(inputs, mine, kept):
-                    self.evidence.unverified.append("batch: which random numbers a sample gets depends on the others")
-                    return True
-                return self._compare(mine, kept, "when the other samples in the batch change", self.size)
+    def _with_other_neighbours(self, rows: np.ndarray, kept: np.ndarray) -> bool:
+        """Of a batch of the samples `rows`, those at the positions `kept` stay."""
+        point, mine = self.point, self.batching.taken(self.point.inputs, rows)
+        for neighbours in self._neighbours() if self.has_samples else ():
+            others = self.batching.taken(neighbours, rows)
+            inputs = {
+                n: batch_axes.blended(mine[n], others[n], a, len(rows), kept) for n, a in self.batching.inputs.items()
+            }
+            arrays = {**point.arrays, **inputs}
+            if point.effort.thorough and not domain.is_usable(point.with_inputs(inputs)):
+                continue
+            vouched_for = point.effort.thorough and point.case.values != "example"
+            if not (results := self._run(arrays, rows) if vouched_for else attempt(self._run, arrays, rows)):
+                continue
+            if point.is_random and self._draws(arrays) != self._draws(point.arrays):
+                self.builder.excuse(excuses.SHIFTED_DRAWS, point.case)
+                continue
+            return self._compare(self._per_sample(results), rows, "when the other samples in the batch change", kept)
         return True
 
-    def _only_the_draws_moved(self, inputs: Arrays, mine: Arrays, kept: np.ndarray) -> bool:
-        """A layer that draws only for some elements, as RReLU does, shifts its stream with the neighbours. Unlike a
-        leak, that doesn't follow a slight change in them."""
-        names = [name for name in self.sample.outputs if name in mine]
-        if all(identical(mine[name], self.axes.take(name, self.whole[name], kept)) for name in names):
-            return False
-        step, rng = max(_SLIGHT, 2 * self.sample.arithmetic.eps), self.sample.case.rng("slight")
-        slightly = {
-            n: np.where(inputs[n] == self.sample.inputs[n], inputs[n], x) for n, x in nudged(inputs, step, rng).items()
-        }
-        again = self.sample.subject.forward({**self.sample.point, **slightly})
-        moved = any(not identical(slightly[name], inputs[name]) for name in inputs)
-        return moved and all(identical(mine[name], self.axes.take(name, again[name], kept)) for name in names)
+    def _draws(self, arrays: Arrays) -> object:
+        """A layer that draws only for some elements, as RReLU does, shifts its stream with the neighbours."""
+        with randomness.preserved():
+            self.point.runner.forward(arrays)
+            return randomness.global_states(), self.point.runner.layer.draws()
 
-    def _rearranged(self, rows: np.ndarray, change: str, reordered: bool = False) -> bool:
-        results = self._run(self.axes.point(rows), rows)
-        chosen = {name: result for name, result in results.items() if reordered or self._is_per_sample(name)}
-        return self._compare(chosen, rows, change, len(rows))
+    def _reordered(self) -> bool:
+        # A cache or a table that follows the samples can't be reordered with them.
+        if self.batching.opaque or not self.batching.resizable or (self.has_samples and not self.point.effort.thorough):
+            return True
+        order = self.point.case.rng("batch order").permutation(self.size)
+        rows = np.roll(order, 1)[np.argsort(order)]  # one cycle, so every sample moves
+        return self._compare(
+            self._run(self.batching.taken(self.point.arrays, rows), rows), rows, "when the samples are reordered"
+        )
 
     def _split(self) -> None:
-        if not self.has_samples:
-            return
         splits = (np.split(self.rows, sorted(set(cuts))) for cuts in self._cuts())
-        pieces = next((p for p in splits if all(len(rows) and self.axes.allows(len(rows)) for rows in p)), [])
-        summed = [name for name in self.whole if name not in self.sample.outputs and not self.axes[name]]
-        totals = {name: np.zeros(self.whole[name].shape) for name in summed}
+        pieces = next((p for p in splits if all(len(rows) and self._allows(len(rows)) for rows in p)), [])
+        if not (self.has_samples and pieces):
+            self.builder.unverified += (
+                ["batch: the samples could be given new neighbours, but not split"] if self.has_samples else []
+            )
+            return
+        totals = {
+            name: np.zeros(g.shape) for name, g in self.whole.items() if name not in (*self.point.outputs, *self.axes)
+        }
         for rows in pieces:
             try:
-                results = self._run(self.axes.point(rows), rows)
+                results = self._run(self.batching.taken(self.point.arrays, rows), rows)
             except Exception as error:
-                layer = self.sample.subject.layer
-                if "batch" in layer.known_failures() and layer.is_refusal(error):  # batch norm, on one sample
-                    self.evidence.notes.append(f"A batch of {len(rows)} is refused: {error}")
-                    return
-                raise
-            mine = {name: result for name, result in results.items() if self._is_per_sample(name)}
-            if not self._compare(mine, rows, f"when a batch of {self.size} is split to {len(rows)}", len(rows)):
+                if not (self.batching.opaque and raised_by_layer(error)):
+                    raise
+                self.builder.unverified.append(
+                    "batch: an argument such as a cache holds the batch too, so it wasn't split"
+                )
+                return
+            if not self._compare(
+                self._per_sample(results), rows, f"when a batch of {self.size} is split to {len(rows)}"
+            ):
                 return
             totals = {name: total + wide(results.get(name, 0)) for name, total in totals.items()}
-        for name in totals if pieces and self.gradients_per_sample and self.sample.case.values == "normal" else ():
-            subject, bound = spoken(self.sample, name), bound_on(self.sample, name, 1 + len(pieces))
+        for name in totals if self.backward and self.gradients_per_sample and self.point.has_ordinary_values else ():
+            subject, limit = (
+                spoken(name, self.point.arrays),
+                bound(self.point, name, self.backward).times(1 + len(pieces)),
+            )
             headline = "{subject} is not the sum over a split batch"
-            self.evidence.compare(
-                self.sample, subject, self.whole[name], totals[name], bound, "the parts add up to", headline
+            self.builder.compare(
+                self.point, subject, self.whole[name], totals[name], limit, "the parts add up to", headline
             )
 
     def _cuts(self) -> Iterator[tuple[int, ...]]:
-        if self.size > 2:
+        if self.size > 2 and self.point.effort.thorough:
             yield 1, 1 + self.size // 2
-        for step in (*self.sample.spec.allowed_sizes.get(BATCH, []), *range(1, self.size)):
+        for step in (*self.point.spec.allowed_sizes.get(BATCH, []), *range(1, self.size)):
             if 0 < step < self.size:
                 yield (step,)
-                yield from [tuple(range(step, self.size, step))] * (self.size <= 64 * step)
+                if self.size <= _MOST_PIECES * step:
+                    yield tuple(range(step, self.size, step))
 
-    def _compare(self, results: Arrays, rows: np.ndarray, change: str, batch_size: int) -> bool:
-        held, sample = True, self.sample
+    def _compare(self, results: Arrays, rows: np.ndarray, change: str, kept: np.ndarray | None = None) -> bool:
+        """`results` are of the samples `rows`, of which those at the positions `kept` are as they were."""
+        held, point = True, self.point
         for name in filter(results.__contains__, self.whole):
-            got, expected = results[name], self.axes.take(name, self.whole[name], rows)
-            subject, same = spoken(sample, name), identical(got, expected)
+            axes, subject, whole = self.axes.get(name, ()), spoken(name, point.arrays), self.whole[name]
+            if (shape := batch_axes.shape_taken(whole.shape, axes, self.size, len(rows))) != results[name].shape:
+                self.builder.add(
+                    point, f"{subject} has shape {results[name].shape} {change}, not {shape}", kind=f"{subject} shape"
+                )
+                return False
+            got = results[name] if kept is None else batch_axes.take(results[name], axes, len(rows), kept)
+            same_rows = functools.partial(self._of_rows, name, rows if kept is None else rows[kept])
+            expected = same_rows(whole)
             # A sum over samples, such as a weight gradient, is bound to change with their order.
-            exact = sample.spec.bitwise and bool(self.axes[name])
-            bound = bound_on(sample, name, 2).mapped(functools.partial(self.axes.take, name, rows=rows))
-            if same and exact:
-                self.evidence.record_identical(sample, subject, expected, EXACT)
-            elif name in sample.outputs or sample.case.values == "normal":
-                headline = "{subject} changes " + ("when the batch is split" if "split" in change else change)
-                source = f"in the original batch of {self.size} it is"
-                held = self.evidence.compare(sample, subject, got, expected, bound, source, headline) and held
-            if held and self.axes[name] and not same:
-                self.inexact.append((batch_size, f"{subject} changes {change} ({sample.case})"))
+            same, exact = identical(got, expected), point.spec.bitwise and bool(axes)
+            limit = EXACT if same and exact else bound(point, name, self.backward).times(2).mapped(same_rows)
+            headline = "{subject} changes " + ("when the batch is split" if "split" in change else change)
+            source = f"in the original batch of {self.size} it is"
+            held = self.builder.compare(point, subject, got, expected, limit, source, headline) and held
+            if held and axes and not same:
+                self.inexact.append((len(rows), f"{subject} changes {change} ({point.case})"))
                 if exact:
                     self._fail_bitwise(subject, got, expected, change)
         return held
 
+    def _of_rows(self, name: str, rows: np.ndarray, array: np.ndarray) -> np.ndarray:
+        return self._take(name, np.broadcast_to(array, self.whole[name].shape), rows) if array.ndim else array
+
     def _fail_bitwise(self, subject: str, got: np.ndarray, expected: np.ndarray, change: str) -> None:
         at = np.unravel_index(np.argmin(same_bits(got, expected)), got.shape)
         both = f"got {float(got[at])!r}, in the original batch it is {float(expected[at])!r}"
-        values = f"at {[int(i) for i in at]}: {both}"
+        arrays = {"got": got, "expected": expected, "allowed": np.zeros(got.shape)}
         headline = f"{subject} is not the same bit for bit {change}"
-        self.evidence.add(
-            self.sample, headline, values, kind=f"{subject} (bitwise)", arrays={"got": got, "expected": expected}
+        self.builder.add(
+            self.point, headline, f"at {list(map(int, at))}: {both}", kind=f"{subject} (bitwise)", arrays=arrays
         )

@@ -7,11 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from notebook_harness.checks.evidence import Evidence
-from notebook_harness.checks.informing import informed, left_to_others
-from notebook_harness.checks.sample import Sample
-from notebook_harness.checks.stopwatch import CPU, Reading, measure
-from notebook_harness.checks.trial import Trial
 from notebook_harness.core import sweep
 from notebook_harness.core.case import Case
 from notebook_harness.core.inputs import BATCH, Sizes
@@ -20,6 +15,11 @@ from notebook_harness.core.result import Plot, Result, Series, Table, Timing
 from notebook_harness.core.runner import named_outputs, upstream_for
 from notebook_harness.core.spec import Spec
 from notebook_harness.cuda import gpu, session
+from notebook_harness.judging.messages import left_to_others
+from notebook_harness.judging.point import Point
+from notebook_harness.judging.results import ResultBuilder
+from notebook_harness.judging.stopwatch import CPU, Reading, measure
+from notebook_harness.judging.validation import Validation
 from notebook_harness.numerics.floats import is_float
 
 #: Elements over all inputs that sizes grow to, by where the layer's kernels run, if it has any.
@@ -44,37 +44,37 @@ class _Row:
     reading: Reading
 
 
-def check_performance(trial: Trial) -> Result:
+def check_performance(validation: Validation) -> Result:
     """Forward and backward time as sizes grow, beside the reference, and for each part. Kernels on the
     emulator are counted, never timed. This informs, and doesn't judge."""
-    evidence = Evidence(trial, "performance")
-    if not trial.cases:
-        return evidence.skip("an edge case isn't measured")
+    builder = ResultBuilder(validation, "performance")
+    if not validation.cases:
+        return builder.skip("an edge case isn't measured")
     rows, launches = list[_Row](), list[session.LaunchRecord]()
-    sample = trial.sample(trial.cases[0])
+    point = validation.point(validation.cases[0])
     try:
         with session.using(log=launches):
-            sample.subject.forward(sample.point)
+            point.runner.forward(point.arrays)
     except (Exception, SystemExit) as error:
-        return evidence.skip(left_to_others(error))
+        return builder.skip(left_to_others(error))
     device = launches[0].device if launches else ""
     with session.using(log=[]):
-        for sizes in [sample.case.sizes] if trial.spec.case else _ladder(sample.spec, sample.case.sizes, device):
+        for sizes in [point.case.sizes] if validation.spec.case else _ladder(point.spec, point.case.sizes, device):
             try:
-                larger = trial.sample(replace(sample.case, sizes=sizes))
+                larger = validation.point(replace(point.case, sizes=sizes))
                 measured = _measure_whole(larger)
             except (Exception, SystemExit) as error:
-                evidence.notes.append(f"At {_spelt(sizes)}, {left_to_others(error)}.")
+                builder.notes.append(f"At {_spelt(sizes)}, {left_to_others(error)}.")
                 break
-            rows, sample = rows + measured, larger
+            rows, point = rows + measured, larger
             if max(row.reading.total("bytes_moved") + row.reading.total("flops") for row in measured) > _WORK[device]:
                 break
-        parts = _measure_parts(sample, evidence) if rows else []
+        parts = _measure_parts(point, builder) if rows else []
     if not rows:
-        return evidence.skip("the layer raised, which is for the other checks to judge")
-    _show(evidence, rows, parts, sample.case)
+        return builder.skip("the layer raised, which is for the other checks to judge")
+    _show(builder, rows, parts, point.case)
     timings = tuple(row.reading.timing for row in (*rows, *parts) if row.reading.timing)
-    return replace(informed(evidence, _headline(rows)), timings=timings)
+    return replace(builder.inform(_headline(rows)), timings=timings)
 
 
 def _ladder(spec: Spec, start: Sizes, device: str) -> list[Sizes]:
@@ -127,20 +127,20 @@ def _measure_passes(prepare: Prepare, label: str, case: Case, with_backward: boo
     ]
 
 
-def _measure_whole(sample: Sample) -> list[_Row]:
-    label, prepare = _spelt(sample.case.sizes), functools.partial(sample.subject.prepare, sample.point)
+def _measure_whole(point: Point) -> list[_Row]:
+    label, prepare = _spelt(point.case.sizes), functools.partial(point.runner.prepare, point.arrays)
     rows = _measure_passes(
-        prepare, label, sample.case, any(a.grad for a in sample.spec.arguments.values()) or bool(sample.subject.weights)
+        prepare, label, point.case, any(a.grad for a in point.spec.arguments.values()) or bool(point.runner.weights)
     )
-    if sample.oracle and sample.oracle.independent and sample.expected is not None:
-        ready = functools.partial(_forward, functools.partial(sample.ruler.prepare, sample.ruler_point))
+    if point.has_independent_reference and (reference := point.reference):
+        ready = functools.partial(_forward, functools.partial(reference.runner.prepare, reference.arrays))
         rows.append(
-            _Row(label, "reference", sample.size, 0, Reading(measure(ready, "reference", sample.case.id).timing, ()))
+            _Row(label, "reference", point.size, 0, Reading(measure(ready, "reference", point.case.id).timing, ()))
         )
     return rows
 
 
-def _measure_parts(sample: Sample, evidence: Evidence) -> list[_Row]:
+def _measure_parts(point: Point, builder: ResultBuilder) -> list[_Row]:
     def prepare(part: Part) -> tuple[Layer, tuple, dict[str, Any]]:
         if isinstance(part.inputs, Mapping):
             return part.layer, (), {name: np.array(x) for name, x in part.inputs.items()}
@@ -148,17 +148,16 @@ def _measure_parts(sample: Sample, evidence: Evidence) -> list[_Row]:
 
     rows: list[_Row] = []
     try:
-        layer, inputs, keywords = sample.subject.prepare(sample.point)
+        layer, inputs, keywords = point.runner.prepare(point.arrays)
         parts = layer.parts(*inputs, **keywords)
         for part in parts[:_PARTS_SHOWN] if len(parts) > 1 else []:
             ready = functools.partial(prepare, part)
-            rows += _measure_passes(ready, part.name, sample.case, layer.has_backward(), part.name)
+            rows += _measure_passes(ready, part.name, point.case, layer.has_backward(), part.name)
     except (Exception, SystemExit) as error:
-        evidence.notes.append(f"Not every part could be run alone: {type(error).__name__}: {error}")
+        builder.notes.append(f"Not every part could be run alone: {type(error).__name__}: {error}")
         return rows
-    evidence.notes += [f"Only the first {_PARTS_SHOWN} of {len(parts)} parts are measured."] * (
-        len(parts) > _PARTS_SHOWN
-    )
+    if len(parts) > _PARTS_SHOWN:
+        builder.notes.append(f"Only the first {_PARTS_SHOWN} of {len(parts)} parts are measured.")
     return rows
 
 
@@ -200,17 +199,17 @@ def _headline(rows: list[_Row]) -> str:
     return f"at {last[0].label}: {', '.join(times)}"
 
 
-def _show(evidence: Evidence, rows: list[_Row], parts: list[_Row], largest: Case) -> None:
-    evidence.plots += _plots(rows)
+def _show(builder: ResultBuilder, rows: list[_Row], parts: list[_Row], largest: Case) -> None:
+    builder.plots += _plots(rows)
     of_parts = f" of each part, at {_spelt(largest.sizes)}"
     for listed, first, suffix in ((rows, "sizes", ""), (parts, "part", of_parts)):
         tables = [_counters_table(listed, first, suffix), _time_table(listed, first, suffix)]
-        evidence.tables += [table for table in (tables[::-1] if rows[0].reading.timing else tables) if table.rows]
-    evidence.tables += [
+        builder.tables += [table for table in (tables[::-1] if rows[0].reading.timing else tables) if table.rows]
+    builder.tables += [
         table for table in [_lines_table([row for row in rows if row.label == rows[-1].label])] if table.rows
     ]
     if any(timing.device != CPU for _, timing in _timed(rows)):
-        evidence.notes.append(
+        builder.notes.append(
             "GPU times add up the kernels' events, each from a cold cache. Copies and Python are left out."
         )
 
@@ -242,7 +241,15 @@ def _time_table(rows: list[_Row], first: str, suffix: str) -> Table:
     for row, timing in timed:
         figures = (_duration(timing.median), _duration(timing.spread), str(timing.repeats))
         cells.append((row.label, row.subject, timing.device, *figures, *(_shares(row, timing) if on_gpu else ())))
-    columns = (first, "pass", "device", "median", "spread", "repeats", *("of bandwidth", "of float32 peak") * on_gpu)
+    columns = (
+        first,
+        "pass",
+        "device",
+        "median",
+        "spread",
+        "repeats",
+        *(("of bandwidth", "of float32 peak") if on_gpu else ()),
+    )
     only_reference = all(row.subject == "reference" for row, _ in timed)
     return Table("Time of the float64 reference alone" if only_reference else f"Time{suffix}", columns, tuple(cells))
 

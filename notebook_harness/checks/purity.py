@@ -5,180 +5,216 @@ from dataclasses import replace
 
 import numpy as np
 
-from notebook_harness.checks.evidence import EXACT, Bound, Evidence, spoken
-from notebook_harness.checks.sample import Sample
-from notebook_harness.checks.trial import Trial
 from notebook_harness.core import sweep, values
 from notebook_harness.core.result import Result
-from notebook_harness.core.runner import Runner, snapshot, upstream_for, weight_name
-from notebook_harness.numerics.floats import as_type, finite, identical, is_float, rms
-from notebook_harness.numerics.tolerance import Arrays, attempt
+from notebook_harness.core.runner import Runner, attempt, snapshot, upstream_for, weight_name
+from notebook_harness.judging import bounds, domain
+from notebook_harness.judging.backward import backward_at
+from notebook_harness.judging.compare import EXACT, compare
+from notebook_harness.judging.messages import some_of, spoken
+from notebook_harness.judging.point import Point, same_shapes
+from notebook_harness.judging.results import ResultBuilder
+from notebook_harness.judging.validation import Validation
+from notebook_harness.numerics.floats import as_type, identical
+from notebook_harness.numerics.tolerance import Arrays
 
-_DECLARE = "If that is by design, list it in overwrites=."
+_DECLARE = (
+    "If that is by design, list it in overwrites=. A torch module may declare it with the attribute inplace=True."
+)
 
 
-def check_purity(trial: Trial) -> Result:
+def check_purity(validation: Validation) -> Result:
     """Inputs, weights, upstream gradients and earlier results are left untouched, and calls A, B, A give A's answer
     twice."""
-    evidence, seen = Evidence(trial, "purity"), set()
-    for sample in trial.samples:
-        first = (sample.case.variant, sample.case.dtype) not in seen
-        seen.add((sample.case.variant, sample.case.dtype))
-        with evidence.watching(sample):
-            before = len(evidence.findings)
-            _leaves_its_arguments(sample, evidence)
-            if first and len(evidence.findings) == before:
-                _remembers_nothing(sample, evidence)
-    for sample in trial.samples[:1] if not evidence.findings else ():
-        if sample.is_random:
-            evidence.notes.append("The layer draws random numbers. Every call was replayed under one seed.")
-    claim = f"arguments are left untouched on {evidence.cases_compared()}, and no call changes a later one"
-    return evidence.conclude(claim, zeros_count=True)
+    builder, seen = ResultBuilder(validation, "purity"), set()
+    for point in builder.each_point():
+        first = (point.case.variant, point.case.dtype) not in seen
+        seen.add((point.case.variant, point.case.dtype))
+        with builder.catching(point):
+            before = len(builder.findings)
+            _leaves_its_arguments(point, builder)
+            blank = first and len(builder.findings) == before and _Memory(point, builder).is_blank()
+            if blank and point.effort.thorough and point.is_random:
+                builder.notes.append("The layer draws random numbers. Every call was replayed under one seed.")
+    claim = f"arguments are left untouched on {builder.cases_compared()}, and no call changes a later one"
+    return builder.conclude(claim, zeros_count=True)
 
 
-def _leaves_its_arguments(sample: Sample, evidence: Evidence) -> None:
-    runner = sample.subject
-    spoiled = _spoiled(sample, runner)
-    if spoiled and (twin := runner.layer.out_of_place()):
-        evidence.notes.append("Its writes in place are declared with inplace=True.")
-        spoiled = _spoiled(sample, runner.on(twin))
+def _leaves_its_arguments(point: Point, builder: ResultBuilder) -> None:
+    spoiled = _spoiled(point, point.runner)
+    if spoiled and (twin := point.runner.source.out_of_place()):
+        builder.notes.append("Its writes in place are declared with inplace=True.")
+        spoiled = _spoiled(point, point.runner.on(twin))
     for headline, got, expected in spoiled:
-        before = len(evidence.findings)
-        evidence.compare(sample, headline, got, expected, EXACT, "before the call it was", "{subject}")
-        evidence.findings[before:] = [replace(f, details=(*f.details, _DECLARE)) for f in evidence.findings[before:]]
-    if not spoiled:
-        for name in sample.inputs.keys() - sample.spec.spoiled:
-            evidence.record_identical(sample, f"{name}, after a call", sample.inputs[name], EXACT)
+        compared = compare(got, expected, EXACT, point.case.id, headline)
+        builder.keep(point, compared, "before the call it was", "{subject}", details=(_DECLARE,))
+    for name in [] if spoiled else [name for name in point.inputs if name not in point.spec.spoiled]:
+        builder.keep(
+            point, compare(point.inputs[name], point.inputs[name], EXACT, point.case.id, f"{name}, after a call"), ""
+        )
 
 
-def _spoiled(sample: Sample, runner: Runner) -> list[tuple[str, np.ndarray, np.ndarray]]:
+def _spoiled(point: Point, runner: Runner) -> list[tuple[str, np.ndarray, np.ndarray]]:
     """What was overwritten, in words, with its new and its old values."""
     found: dict[str, tuple[str, np.ndarray, np.ndarray]] = {}
 
     def look(culprit: str, live: Arrays, old: Arrays, words: Callable[[str], str] = str) -> None:
         for name in old:
-            if name not in sample.spec.spoiled and name in live and not identical(live[name], old[name]):
+            if name not in point.spec.spoiled and name in live and not identical(live[name], old[name]):
                 found.setdefault(words(name), (f"{culprit} overwrites {words(name)}", live[name].copy(), old[name]))
 
-    runner.live_forward(point := runner.copied(sample.point))
-    look("forward", point, sample.inputs)
-    if sample.targets:
-        outputs, pull = runner.live_vjp(point := runner.copied(sample.point))
-        look("forward", point, sample.inputs)
-        given, upstream = snapshot(outputs), upstream_for(outputs, sample.upstream)
+    runner.live_forward(arrays := runner.copied(point.arrays))
+    look("forward", arrays, point.inputs)
+    if (backward := backward_at(point)).targets:
+        outputs, pull = runner.live_vjp(arrays := runner.copied(point.arrays))
+        look("forward", arrays, point.inputs)
+        given, upstream = snapshot(outputs), upstream_for(outputs, backward.upstream)
         pull(live := snapshot(upstream))
-        look("backward", point, sample.inputs)
-        if "grad" not in sample.spec.spoiled:
-            look("backward", live, upstream, lambda name: "its upstream gradient" + f" of {name}" * (name != "output"))
-        look("backward", _own(outputs, point, sample), given, lambda name: f"{spoken(sample, name)} of forward")
+        look("backward", arrays, point.inputs)
+        if "grad" not in point.spec.spoiled:
+            look("backward", live, upstream, lambda n: "its upstream gradient" + ("" if n == "output" else f" of {n}"))
+        # An output that is a view of an input is bound to change with it.
+        own = {n: y for n, y in outputs.items() if not any(np.may_share_memory(y, arrays[x]) for x in point.inputs)}
+        look("backward", own, given, lambda name: f"{spoken(name)} of forward")
     return list(found.values())
 
 
-def _own(results: Arrays, point: Arrays, sample: Sample) -> dict[str, np.ndarray]:
-    """The results that aren't views of an input, and so aren't bound to change with it."""
-    inputs = [point[name] for name in sample.inputs]
-    return {name: y for name, y in results.items() if not any(np.may_share_memory(y, x) for x in inputs)}
+class _Memory:
+    """Calls one copy of the layer on a point A and on other values B. Only running state is restored between calls."""
 
+    def __init__(self, a: Point, builder: ResultBuilder) -> None:
+        self.a, self.builder = a, builder
+        self.running = a.runner.source.running_state()
+        self.runner = a.runner.remembering(self.running)
+        backward = backward_at(a)
+        self.upstream = backward.upstream if a.effort.thorough and backward.targets else {}
 
-def _answers(sample: Sample, runner: Runner) -> dict[str, np.ndarray]:
-    outputs = runner.forward(sample.point)
-    return outputs | (runner.gradients(sample.point, sample.upstream) if sample.targets else {})
-
-
-def _same(sample: Sample, got: Arrays, expected: Arrays, evidence: Evidence, headline: str) -> bool:
-    names = [name for name in expected if name in sample.outputs or name in sample.targets]
-    return all(
-        evidence.compare(
-            sample, spoken(sample, n), got[n], expected[n], _rounding(sample, expected[n]), "it was", headline
+    def is_blank(self) -> bool:
+        a, runner = self.a, self.runner
+        b, second = self._other_values()
+        first = self._answers(runner, a.arrays)
+        steps: list[Callable[[], bool]] = [self._keeps_its_weights]
+        if a.effort.thorough:
+            steps.append(
+                lambda: self._same(a, self._answers(runner, a.arrays), first, "changes when the same call is repeated")
+            )
+        if b:
+            steps.append(lambda: self._keeps_earlier_results(b, second, first))
+        if b and a.effort.thorough:
+            steps += [
+                lambda: self._follows_its_inputs(b, second),
+                lambda: self._has_no_cache_among_its_state(b, second, first),
+            ]
+        steps.append(
+            lambda: self._same(a, self._answers(runner, a.arrays), first, "changes after a call on other values")
         )
-        for n in names
-        if n in got
-    )
+        if a.effort.thorough:
+            steps.append(lambda: self._forgets_other_cases(first))
+        steps.append(lambda: self._same(a, first, a.outputs, "is not what the very first call gave"))
+        return all(step() for step in steps)
 
+    def _answers(self, runner: Runner, arrays: Arrays) -> dict[str, np.ndarray]:
+        outputs = runner.forward(arrays)
+        return outputs | (runner.gradients(arrays, self.upstream) if self.upstream else {})
 
-def _rounding(sample: Sample, expected: np.ndarray) -> Bound:
-    """Atomics and some BLAS don't repeat their bits. The usual bound is no use here: it is measured by calling the
-    layer, so one that drifts would widen it."""
-    if not is_float(expected.dtype):
-        return EXACT
-    sources = {**sample.point, **sample.upstream}
-    relative = 2 * sample.arithmetic.relative_error(sample.terms(expected, sources))
-    size = max(rms(expected), sample.arithmetic.tiny, *(rms(y) for y in sample.outputs.values() if is_float(y.dtype)))
-    return Bound(lambda: relative * np.maximum(np.abs(finite(expected)), size))
+    def _same(self, point: Point, got: Arrays, expected: Arrays, change: str) -> bool:
+        names = [name for name in expected if name in got and name in (*self.a.outputs, *backward_at(self.a).targets)]
+        return all(
+            self.builder.compare(
+                point,
+                spoken(n, point.arrays),
+                got[n],
+                expected[n],
+                bounds.unmeasured(self.a, expected[n]),
+                "it was",
+                f"{{subject}} {change}",
+            )
+            for n in names
+        )
 
+    def _other_values(self) -> tuple[Point | None, Arrays]:
+        """B, and what an unused copy of the layer gives for it."""
+        a = self.a
+        drawn = values.draw_inputs(a.spec, replace(a.case, values="normal"), "second call")
+        choices = (
+            [{name: as_type(drawn[name], x.dtype) for name, x in a.inputs.items()}]
+            if same_shapes(drawn, a.inputs)
+            else []
+        )
+        for inputs in [*values.unlike(a.spec, a.inputs), *choices] if a.case.values == "example" else choices:
+            b, fresh = a.with_inputs(inputs), a.runner.unused()
+            if (not a.effort.thorough or domain.is_usable(b)) and same_shapes(
+                outputs := attempt(fresh.forward, b.arrays), a.outputs
+            ):
+                return b, {**outputs, **(fresh.gradients(b.arrays, self.upstream) if self.upstream else {})}
+        return None, {}
 
-def _remembers_nothing(a: Sample, evidence: Evidence) -> None:
-    runner, b = a.runners.unused(a.case), _other_values(a)
-    first = _answers(a, runner)
-    steps = (
-        lambda: _keeps_its_weights(a, runner, evidence),
-        lambda: _same(a, _answers(a, runner), first, evidence, "{subject} changes when the same call is repeated"),
-        lambda: b is None or _keeps_earlier_results(a, b, runner, evidence),
-        lambda: b is None or _follows_its_inputs(a, b, runner, evidence),
-        lambda: _same(a, _answers(a, runner), first, evidence, "{subject} changes after a call on other values"),
-        lambda: _forgets_other_cases(a, runner, first, evidence),
-        lambda: _same(a, first, a.outputs, evidence, "{subject} is not what the very first call gave"),
-    )
-    all(step() for step in steps)
+    def _keeps_its_weights(self) -> bool:
+        now = {weight_name(name): weight for name, weight in self.runner.layer.named_weights().items()}
+        changed = [name for name, old in self.runner.weights.items() if name in now and not identical(now[name], old)]
+        for name in changed:
+            if name not in self.a.spec.spoiled:
+                advice = "If that is by design, make it state, or list it in overwrites=."
+                compared = compare(now[name].copy(), self.runner.weights[name], EXACT, self.a.case.id, name)
+                self.builder.keep(self.a, compared, "it was", "a call overwrites {subject}", details=(advice,))
+        return not changed
 
-
-def _other_values(a: Sample) -> Sample | None:
-    drawn = values.draw_inputs(a.spec, replace(a.case, values="normal"), "second call")
-    if any(drawn[name].shape != x.shape for name, x in a.inputs.items()):
-        return None
-    b = a.varied({name: as_type(np.array(drawn[name]), x.dtype) for name, x in a.inputs.items()})
-    b.subject = a.runners.unused(a.case)
-    return None if b.outside_domain or not attempt(lambda _: b.outputs, {}) else b
-
-
-def _keeps_its_weights(sample: Sample, runner: Runner, evidence: Evidence) -> bool:
-    now = {weight_name(name): weight for name, weight in runner.layer.named_weights().items()}
-    changed = [name for name, old in runner.weights.items() if name in now and not identical(now[name], old)]
-    for name in changed:
-        if name not in sample.spec.spoiled:
-            advice = "If that is by design, make it state, or list it in overwrites=."
-            evidence.add(sample, f"a call overwrites {name}", advice, arrays={"got": now[name].copy()})
-    return not changed
-
-
-def _keeps_earlier_results(a: Sample, b: Sample, runner: Runner, evidence: Evidence) -> bool:
-    """Buffers that are reused, and values saved for a backward that a later call replaces."""
-    held = runner.live_forward(point := runner.copied(a.point))
-    if a.targets:
-        outputs, pull = runner.live_vjp(runner.copied(a.point))
-        held |= pull(upstream_for(outputs, a.upstream))
-    held |= {name: point[name] for name in a.inputs if name not in held}
-    kept = snapshot(held)
-    if not _same(
-        b, _answers(b, runner), {**b.outputs, **b.gradients}, evidence, "{subject} depends on the call before"
-    ):
-        return False
-    for name, old in kept.items():
-        if not identical(held[name], old):
-            subject = name if name in a.inputs and name not in a.gradients else spoken(a, name)
-            headline = "a later call overwrites {subject} of an earlier one"
-            return evidence.compare(a, subject, held[name].copy(), old, EXACT, "it was", headline)
-    if not (a.targets and runner.layer.has_own_pullback()):
-        return True
-    outputs, pull = runner.live_vjp(runner.copied(a.point))
-    runner.live_vjp(runner.copied(b.point))
-    headline = "{subject} changes when another forward runs before its backward"
-    return _same(a, pull(upstream_for(outputs, a.upstream)), a.gradients, evidence, headline)
-
-
-def _follows_its_inputs(a: Sample, b: Sample, runner: Runner, evidence: Evidence) -> bool:
-    """A cache keyed on an array's identity or address goes stale when the array is refilled."""
-    runner.live_forward(point := runner.copied(a.point))
-    for name, x in b.inputs.items():
-        point[name][...] = x
-    headline = "{subject} is stale when an input array is refilled and passed again"
-    return _same(b, snapshot(runner.live_forward(point)), b.outputs, evidence, headline)
-
-
-def _forgets_other_cases(a: Sample, runner: Runner, first: Arrays, evidence: Evidence) -> bool:
-    for case in sweep.extremes(a.spec, a.case):
-        attempt(runner.forward, values.draw_inputs(a.spec, case))
-        headline = f"{{subject}} changes after a call on {case}"
-        if not _same(a, runner.forward(a.point), first, evidence, headline):
+    def _keeps_earlier_results(self, b: Point, second: Arrays, first: Arrays) -> bool:
+        """Buffers that are reused, and values saved for a backward that a later call replaces."""
+        a, runner = self.a, self.runner
+        held = runner.live_forward(arrays := runner.copied(a.arrays))
+        if self.upstream:
+            outputs, pull = runner.live_vjp(runner.copied(a.arrays))
+            held |= pull(upstream_for(outputs, self.upstream))
+        inputs = {name: arrays[name] for name in a.inputs if name not in held}
+        kept = snapshot(held := held | inputs)
+        if not self._same(b, self._answers(runner, b.arrays), second, "depends on the call before"):
             return False
-    return True
+        for name, old in kept.items():
+            if not identical(held[name], old):
+                subject, headline = (
+                    name if name in inputs else spoken(name, a.arrays),
+                    "a later call overwrites {subject} of an earlier one",
+                )
+                return self.builder.compare(a, subject, held[name].copy(), old, EXACT, "it was", headline)
+        if not (self.upstream and runner.layer.has_own_pullback()):
+            return True
+        outputs, pull = runner.live_vjp(runner.copied(a.arrays))
+        runner.live_vjp(runner.copied(b.arrays))
+        return self._same(
+            a,
+            pull(upstream_for(outputs, self.upstream)),
+            first,
+            "changes when another forward runs before its backward",
+        )
+
+    def _follows_its_inputs(self, b: Point, second: Arrays) -> bool:
+        """A cache keyed on an array's identity or address goes stale when the array is refilled."""
+        self.runner.live_forward(arrays := self.runner.copied(self.a.arrays))
+        for name, x in b.inputs.items():
+            arrays[name][...] = x
+        outputs = snapshot(self.runner.live_forward(arrays))
+        return self._same(b, outputs, second, "is stale when an input array is refilled and passed again")
+
+    def _has_no_cache_among_its_state(self, b: Point, second: Arrays, first: Arrays) -> bool:
+        """Running state may shape later outputs. It may not stand in for them."""
+        if not self.running:
+            return True
+        (runner := self.a.runner.remembering(())).forward(self.a.arrays)
+        outputs = attempt(runner.forward, b.arrays)
+        moved = {name: y for name, y in outputs.items() if not identical(y, second[name])}
+        if stale := {name: y for name, y in moved.items() if identical(y, first[name])}:
+            return self._same(b, stale, second, "is that of the call before, which the layer's state has kept")
+        if moved:
+            self.builder.unverified.append(
+                f"purity: calls change later outputs through running state ({some_of(sorted(self.running))})"
+            )
+        return True
+
+    def _forgets_other_cases(self, first: Arrays) -> bool:
+        validation = self.builder.validation
+        for case in sweep.extremes(self.a.spec, self.a.case, validation.affordable_sizes(self.a.case)):
+            attempt(self.runner.forward, values.draw_inputs(self.a.spec, case))
+            if not self._same(self.a, self.runner.forward(self.a.arrays), first, f"changes after a call on {case}"):
+                return False
+        return True

@@ -33,7 +33,8 @@ class Case:
     @cached_property
     def id(self) -> str:
         words = [*(f"{name}={size}" for name, size in self.sizes.items()), self.dtype, self.values]
-        return f"{self.variant}:" * bool(self.variant) + ",".join(words) + ",random-weights" * self.random_weights
+        text = ",".join([*words, "random-weights"] if self.random_weights else words)
+        return f"{self.variant}:{text}" if self.variant else text
 
     @classmethod
     def parse(cls, text: str, seed: int) -> Self:

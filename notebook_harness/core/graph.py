@@ -18,6 +18,7 @@ from notebook_harness.core.result import Box, Exhibits
 from notebook_harness.core.spec import Spec
 from notebook_harness.errors import UsageError, unknown
 from notebook_harness.numerics.floats import is_float
+from notebook_harness.numerics.tolerance import nudged
 
 #: No node can have this name, since it isn't an identifier.
 _WIRING = "(wiring)"
@@ -54,6 +55,9 @@ class Graph(Layer):
     A node is a layer followed by the names of its inputs. `"h:1"` is the second output of `h`. A layer that
     is given to several nodes shares its weights among them. No gradient flows through the nodes in `no_grad`.
     """
+
+    _roughness = 0.0
+    _rounding_noise: np.random.Generator
 
     def __init__(
         self,
@@ -103,6 +107,12 @@ class Graph(Layer):
         twin = copy.copy(self)
         twin._layers = {name: change(name, layer) for name, layer in self._layers.items()}
         return twin
+
+    def _children(self) -> list[tuple[str, Layer]]:
+        return list(self._layers.items())
+
+    def _with_children(self, change: Callable[[Layer], Layer]) -> Self:
+        return self._with_layers(lambda _, layer: change(layer))
 
     def replaced(self, **layers: Any) -> Self:
         """A copy with other layers in some nodes, such as your own kernel inside a trusted network."""
@@ -220,8 +230,33 @@ class Graph(Layer):
         nodes = self.nodes
         return all(nodes[name].has_own_pullback() for name in self._differentiable)
 
-    def known_failures(self) -> dict[str, str]:
-        return {check: why for layer in self._layers.values() for check, why in layer.known_failures().items()}
+    def stock_gradients(self, *inputs: Any, **keywords: Any) -> set[int | str]:
+        """An input counts if every node that reads it has stock kernels for it."""
+        weights: set[int | str] = set()
+        handwritten = set()
+        for part in self.parts(*inputs, **keywords):
+            stock = part.layer.stock_gradients(*part.inputs) if part.name in self._differentiable else set()
+            weights |= {f"{self._wiring.owners[part.name]}.{key}" for key in stock if isinstance(key, str)}
+            handwritten |= {source for n, source in enumerate(self._wiring.sources[part.name]) if n not in stock}
+        names = (*self._wiring.inputs[: len(inputs)], *keywords)
+        return weights | {number for number, name in enumerate(names) if name not in handwritten}
+
+    def out_of_place(self) -> Layer | None:
+        twins = {name: twin for name, layer in self._layers.items() if (twin := layer.out_of_place())}
+        return self._with_layers(lambda name, layer: twins.get(name) or layer.with_arrays({})) if twins else None
+
+    def roughened(self, step: float) -> Layer:
+        twin = self._with_children(lambda layer: layer.roughened(step) or layer)
+        twin._roughness, twin._rounding_noise = step, np.random.default_rng(0)
+        return twin
+
+    def _stored(self, value: Any) -> Any:
+        """What one node hands to the next."""
+        if not self._roughness or value is None:
+            return value
+        if isinstance(value, tuple | list):
+            return tuple(map(self._stored, value))
+        return nudged({"": np.asarray(value)}, self._roughness, self._rounding_noise)[""]
 
     def _run(self, inputs: tuple, keywords: dict[str, Any], call: Callable[[str, Layer, list], Any]) -> Any:
         values = dict(zip(self._wiring.inputs, inputs, strict=False))
@@ -234,7 +269,7 @@ class Graph(Layer):
             except Exception as error:
                 error.add_note(f"in node {name!r} of the graph")
                 raise
-            values |= _by_name(name, outputs)
+            values |= _by_name(name, self._stored(outputs))
         ends = _looked_up(self._wiring.ends, values)
         return ends[0] if isinstance(self._wiring.outputs, str) else tuple(ends)
 
@@ -269,8 +304,8 @@ class Graph(Layer):
             weights: dict[str, np.ndarray] = {}
             _accumulate(totals, self._wiring.ends, upstream if isinstance(upstream, tuple | list) else [upstream])
             for name, outputs, pull in reversed(tape):
-                grads = [_upstream_of(y, totals.pop(key, None)) for key, y in _by_name(name, outputs).items()]
-                gradients = as_gradients(pull(tuple(grads) if isinstance(outputs, tuple | list) else grads[0]))
+                grads = tuple(_upstream_of(y, totals.pop(key, None)) for key, y in _by_name(name, outputs).items())
+                gradients = as_gradients(pull(self._stored(grads if isinstance(outputs, tuple | list) else grads[0])))
                 _accumulate(totals, self._wiring.sources[name], gradients.inputs)
                 owned = (f"{self._wiring.owners[name]}.{key}" for key in gradients.weights)
                 _accumulate(weights, owned, gradients.weights.values())

@@ -9,6 +9,7 @@ import inspect
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -44,6 +45,25 @@ class Part:
 
 
 @dataclass(frozen=True)
+class Quirk:
+    """Something in a stock module that breaks a check by design. The check runs with it neutralised."""
+
+    reason: str
+    #: Whether a pass would mislead, since the layer as it stands lacks the very property that is checked.
+    xfails: bool = False
+
+
+class Refusal(Enum):
+    """How an exception stands to the arguments that it was raised for."""
+
+    NONE = auto()
+    #: The author checks the arguments, as with an assertion.
+    DELIBERATE = auto()
+    #: A stock module inside the author's code won't take what it was handed, which may be that code's fault.
+    BY_A_PART = auto()
+
+
+@dataclass(frozen=True)
 class Saved:
     settings: dict[str, Any]
     arrays: dict[str, np.ndarray]
@@ -68,8 +88,12 @@ class Layer:
     frozen: tuple[str, ...] = ()
     #: Float arrays that are state rather than weights, such as a running mean.
     stateful: tuple[str, ...] = ()
-    #: Whether an exception from the float64 copy means "outside the domain", rather than a crash.
-    float64_defines_domain = False
+    #: Whether no later call can write to a gradient that it gave, so that a large one need not be copied.
+    gives_fresh_gradients = False
+    #: Whether it is a call that was recorded in a model, whose dtypes are as the model wants them.
+    is_recorded = False
+    #: Whether a copy of it in a finer float type is worth trying.
+    has_finer_copy = True
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} needs a forward method")
@@ -141,27 +165,39 @@ class Layer:
         so in half precision, which is not the fault of the layer's author."""
         return set()
 
-    def known_failures(self) -> dict[str, str]:
-        """Checks that this layer fails by design, with the reasons."""
-        return {check: why for _, child in self._children() for check, why in child.known_failures().items()}
+    def quirks(self, check: str) -> list[Quirk]:
+        return [quirk for _, child in self._children() for quirk in child.quirks(check)]
+
+    def neutralised(self, check: str) -> Layer:
+        """A copy without its `quirks` for this check."""
+        return self._with_children(lambda child: child.neutralised(check))
 
     def guess_batch_axes(self, shapes: Mapping[int | str, tuple[int, ...]]) -> dict[int | str, int]:
         """By position or keyword, for a spec that names no batch axis."""
         first = next(iter(shapes.values()))[:1]
         return {key: 0 for key, shape in shapes.items() if first and shape[:1] == first}
 
-    def is_refusal(self, error: BaseException) -> bool:
-        """Whether an exception from the float64 copy is a deliberate check of its arguments."""
-        return self.float64_defines_domain
+    def may_refuse(self) -> bool:
+        """Only a framework's layer may refuse a case. Any other is held to all that its spec allows."""
+        return any(child.may_refuse() for _, child in self._children())
+
+    def refusal(self, error: BaseException) -> Refusal:
+        found = (child.refusal(error) for _, child in self._children())
+        return next((kind for kind in found if kind != Refusal.NONE), Refusal.NONE)
 
     def out_of_place(self) -> Layer | None:
         """A copy with its in-place options turned off, if it has any that are on."""
         return None
 
-    def roughened(self, step: float, rng: np.random.Generator) -> Layer | None:
-        """A copy in which each part's output is multiplied by 1 + step·U(−1, 1), as storing it would. None if there
-        are no parts."""
+    def roughened(self, step: float) -> Layer | None:
+        """The same layer, but what its parts hand on, and what they save for their backward, is stored with a relative
+        error of `step`. None if it has no parts."""
         return None
+
+    def draws(self) -> object:
+        """Where its own generators stand after a call. Two calls that drew alike give equal answers."""
+        own = [rng.bit_generator.state for rng in self._generators().values()]
+        return repr(own), [child.draws() for _, child in self._children()]
 
     def placed(self, neighbours: Sequence[object]) -> Layer:
         """This layer, on the device of the given examples or layers, if it has no device of its own."""
@@ -172,6 +208,13 @@ class Layer:
 
     def named_state(self) -> dict[str, np.ndarray]:
         return self._arrays(weights=False)
+
+    def running_state(self) -> set[str]:
+        """The state that a call may change by design, such as a running mean. The rest may only be a cache."""
+        caches = {
+            f"{path}.{name}" for path, c in self._children() for name in c.named_state().keys() - c.running_state()
+        }
+        return self.named_state().keys() - caches
 
     def frozen_weights(self) -> set[str]:
         own = {name for name in self.named_weights() if {name, name.partition(".")[0]} & set(self.frozen)}
@@ -224,6 +267,10 @@ class Layer:
                 object.__setattr__(self, name, np.random.default_rng(seed))
         for number, (path, child) in enumerate(self._children(), 1):
             child.reset(_under(state, path), hash((seed, number)) % 2**32)
+
+    def has_outgrown_its_state(self) -> bool:
+        """Whether a call has resized some state, which `reset` can't undo."""
+        return any(child.has_outgrown_its_state() for _, child in self._children())
 
     def hold_constant(self, positions: frozenset[int]) -> None:
         """No gradient is wanted for these inputs. The harness calls this on its own copies."""
@@ -287,6 +334,13 @@ class Layer:
     def _children(self) -> list[tuple[str, Layer]]:
         return [(path, leaf) for path, leaf in self._leaves() if isinstance(leaf, Layer)]
 
+    def _with_children(self, change: Callable[[Layer], Layer]) -> Self:
+        twin = copy.copy(self)
+        for name, value in self._fields().items():
+            changed = _mapped(value, name, lambda _, leaf: change(leaf) if isinstance(leaf, Layer) else leaf)
+            object.__setattr__(twin, name, changed)
+        return twin
+
     def _generators(self) -> dict[str, np.random.Generator]:
         return {name: value for name, value in vars(self).items() if isinstance(value, np.random.Generator)}
 
@@ -308,7 +362,11 @@ class Layer:
             return {}
         arguments = {f.name: fields[f.name] for f in dataclasses.fields(self) if f.init}
         again, new = vars(dataclasses.replace(self)), vars(dataclasses.replace(self, **arguments))
-        return {name: new[name] for name in extra if name in again and identical(again[name], vars(self)[name])}
+        return {
+            name: new[name]
+            for name in extra
+            if isinstance(again.get(name), np.ndarray) and identical(again[name], vars(self)[name])
+        }
 
 
 @functools.lru_cache(maxsize=1024)

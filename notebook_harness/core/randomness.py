@@ -35,3 +35,9 @@ def seed_globals(seed: int) -> None:
     np.random.seed(seed % 2**32)
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(int(seed))
+
+
+def global_states() -> object:
+    """Equal only while the global generators stand at the same places."""
+    torch, (_, keys, *place) = sys.modules.get("torch"), np.random.get_state()
+    return random.getstate(), np.asarray(keys).tobytes(), place, torch and torch.get_rng_state().numpy().tobytes()

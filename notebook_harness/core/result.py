@@ -37,6 +37,8 @@ class Finding:
     known: str = ""
     #: The inputs, with "got" and "expected" where there are such. Not saved with a report.
     arrays: dict[str, np.ndarray] = field(default_factory=dict, compare=False, repr=False, metadata={"saved": False})
+    #: The one factor by which the wrong elements are off, if there is one.
+    factor: float | None = field(default=None, compare=False, repr=False, metadata={"saved": False})
 
     def __str__(self) -> str:
         return "\n  ".join((self.headline, *self.details))
@@ -47,10 +49,13 @@ class Comparison:
     case: str
     subject: str
     stats: ErrorStats
-    #: The smallest relative fault that this would have caught. None when the expected values are all zero.
+    #: The smallest relative fault in the whole array that this would have caught. None if no expected value is
+    #: finite and other than zero.
     sensitivity: float | None
-    #: Elements left out because they sit on a jump or a kink.
+    #: Elements that needed an excuse.
     left_out: int = 0
+    #: As `sensitivity`, for a fault in one element: relative to its size, or to the array's rms if that is larger.
+    element_sensitivity: float | None = None
 
     @property
     def ratio(self) -> float:
@@ -64,6 +69,26 @@ class Comparison:
     def is_blind(self) -> bool:
         """It would have accepted an answer of all zeros."""
         return self.sensitivity is not None and self.sensitivity >= 1
+
+
+@dataclass(frozen=True)
+class Excused:
+    """What one excuse covered in one check. docs/tolerances.md lists the excuses."""
+
+    excuse: str
+    #: What it covered, in words.
+    cause: str
+    cases: tuple[str, ...] = ()
+    #: Zero where it covered whole cases.
+    elements: int = 0
+
+    def __str__(self) -> str:
+        counts = [f"{n} {noun}{'' if n == 1 else 's'}" for n, noun in self._counts if n]
+        return f"{self.excuse}: {self.cause}" + (f" ({' in '.join(counts)})" if counts else "")
+
+    @property
+    def _counts(self) -> tuple[tuple[int, str], ...]:
+        return (self.elements, "element"), (len(self.cases), "case")
 
 
 @dataclass(frozen=True)
@@ -177,6 +202,7 @@ class Result:
     timings: tuple[Timing, ...] = field(default=(), repr=False)
     notes: tuple[str, ...] = field(default=(), repr=False)
     unverified: tuple[str, ...] = field(default=(), repr=False)
+    excused: tuple[Excused, ...] = field(default=(), repr=False)
     #: The check measures and doesn't judge, so its pass is no evidence that the layer is right.
     informs: bool = field(default=False, repr=False)
     seconds: float = field(default=0.0, compare=False, repr=False)
@@ -184,6 +210,13 @@ class Result:
     @property
     def headline(self) -> str:
         return self.message.partition("\n")[0]
+
+    @property
+    def verifies(self) -> bool:
+        """It passed, or it fails only by a stock module's design and passed with that module neutralised."""
+        return self.status == Status.PASSED or (
+            self.status == Status.XFAILED and not self.findings and bool(self.excused)
+        )
 
     @property
     def stats(self) -> ErrorStats:

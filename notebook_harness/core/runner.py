@@ -1,8 +1,11 @@
 """Calls a layer as the checks need it called: on fresh copies, from the same state, with named arrays."""
 
 import copy
-from collections.abc import Callable, Mapping
-from typing import Any, Self
+import traceback
+from collections.abc import Callable, Collection, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -14,6 +17,9 @@ from notebook_harness.numerics.floats import as_type, is_float
 from notebook_harness.numerics.tolerance import Arrays
 
 _BACKWARD_SEED = 2**31
+_HEAVY = 2**18
+_NUMERICS = Path(__file__).parents[1] / "numerics"
+_T = TypeVar("_T")
 
 
 class ContractError(Exception):
@@ -24,75 +30,135 @@ def weight_name(name: str) -> str:
     return f"weight {name!r}"
 
 
+def state_name(name: str) -> str:
+    return f"state {name!r}"
+
+
+def call_layer(method: Callable[..., _T], /, *arguments: Any, **keywords: Any) -> _T:
+    """Every call of a layer passes through here, so that its exceptions can be told from our own."""
+    return method(*arguments, **keywords)
+
+
+def raised_by_layer(error: BaseException) -> bool:
+    """Running out of memory is the machine's doing, and a slip in our numerics is ours, whoever called them."""
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    inside = call_layer.__code__ in codes and not Path(codes[-1].co_filename).is_relative_to(_NUMERICS)
+    return (inside or isinstance(error, ContractError)) and not is_out_of_memory(error)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    from_torch = "can't allocate memory" in str(error) or type(error).__name__ == "OutOfMemoryError"
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and from_torch)
+
+
+def attempt(function: Callable[..., Arrays], *arguments: Any) -> Arrays:
+    """No results at all if the layer raises, as it may outside its domain. An exception of our own goes on."""
+    try:
+        return function(*arguments)
+    except (Exception, SystemExit) as error:
+        if raised_by_layer(error):
+            return {}
+        raise
+
+
 class Runner:
-    """A point holds "input 0", … and may hold "weight 'w'", … to stand in for the layer's own.
+    """A call's arrays hold "input 0", … and may hold "weight 'w'" or "state 's'" to stand in for the layer's own.
 
     Outputs are "output", or "output 0", … when there are several.
     """
 
-    def __init__(self, layer: Layer, spec: Spec, seed: int) -> None:
-        self.layer, self.spec, self.seed = layer, spec, seed
-        own = layer.named_weights()
-        self.weights = {weight_name(name): weight.copy() for name, weight in own.items()}
+    def __init__(self, source: Layer, spec: Spec, seed: int) -> None:
+        """Only copies of `source` are called."""
+        self.source, self.spec, self.seed = source, spec, seed
+        own = source.named_weights()
+        #: So many weights that a copy of them for each case would fill the memory.
+        self.is_heavy = sum(weight.size for weight in own.values()) > _HEAVY
+        self.weights = {weight_name(name): weight if self.is_heavy else weight.copy() for name, weight in own.items()}
         self._own_names = {weight_name(name): name for name in own}
         self._constant = frozenset(n for n, argument in enumerate(spec.arguments.values()) if not argument.grad)
-        self._state = {name: array.copy() for name, array in layer.named_state().items()}
+        self._state = {name: array.copy() for name, array in source.named_state().items()}
+        #: Whether a copy whose state can't be restored is swapped for an unused one.
+        self._replaceable = True
+
+    @cached_property
+    def layer(self) -> Layer:
+        return self.source.with_arrays({})
+
+    @property
+    def state(self) -> dict[str, np.ndarray]:
+        return {state_name(name): array for name, array in self._state.items()}
 
     def on(self, layer: Layer, seed: int | None = None) -> Self:
-        """The same calls to another copy of the layer, which has the same weights and state."""
+        """The same calls to this very layer, which has the same weights and state."""
         twin = copy.copy(self)
         twin.layer, twin.seed = layer, self.seed if seed is None else seed
+        twin._replaceable = self._replaceable and layer is vars(self).get("layer")
         return twin
 
-    def prepare(self, point: Arrays) -> tuple[Layer, tuple[np.ndarray, ...], dict[str, np.ndarray]]:
+    def unused(self) -> Self:
+        """On a copy of the layer that nothing has called."""
+        twin = copy.copy(self)
+        vars(twin).pop("layer", None)
+        twin._replaceable = True
+        return twin
+
+    def remembering(self, restored: Collection[str]) -> Self:
+        """On an unused copy that keeps, from call to call, all state but `restored`."""
+        twin = self.unused()
+        twin._state = {name: array for name, array in self._state.items() if name in restored}
+        twin._replaceable = False
+        return twin
+
+    def prepare(self, arrays: Arrays) -> tuple[Layer, tuple[np.ndarray, ...], dict[str, np.ndarray]]:
         """The layer to call, and its positional and keyword arguments."""
-        return self._ready(self.copied(point), self.layer.with_arrays)
+        return self._ready(self.copied(arrays), lend=False)
 
-    def copied(self, point: Arrays) -> dict[str, np.ndarray]:
-        """The point, with inputs that a layer is free to spoil."""
-        return {**point, **{name: point[name].copy() for name in self.spec.arguments}}
+    def copied(self, arrays: Arrays) -> dict[str, np.ndarray]:
+        """With inputs that a layer is free to spoil."""
+        return {**arrays, **{name: arrays[name].copy() for name in self.spec.arguments}}
 
-    def _ready(
-        self, point: Arrays, reweighted: Callable[[Arrays], Layer]
-    ) -> tuple[Layer, tuple[np.ndarray, ...], dict[str, np.ndarray]]:
+    def _ready(self, arrays: Arrays, lend: bool = True) -> tuple[Layer, tuple[np.ndarray, ...], dict[str, np.ndarray]]:
         changed = {
-            own: point[name]
+            own: arrays[name]
             for name, own in self._own_names.items()
-            if point.get(name, self.weights[name]) is not self.weights[name]
+            if arrays.get(name, self.weights[name]) is not self.weights[name]
         }
-        layer = reweighted(changed) if changed else self.layer
-        layer.reset(self._state, self.seed)
+        if self._replaceable and self.layer.has_outgrown_its_state():
+            self.layer = self.source.with_arrays({})
+        layer = call_layer(self.layer.borrowing if lend else self.layer.with_arrays, changed) if changed else self.layer
+        layer.reset({name: arrays.get(state_name(name), array) for name, array in self._state.items()}, self.seed)
         layer.hold_constant(self._constant)
-        inputs = tuple(point[name] for name in self.spec.arguments)
+        inputs = tuple(arrays[name] for name in self.spec.arguments)
         if self.spec.keywords:
             return layer, (), dict(zip(self.spec.keywords, inputs, strict=True))
         return layer, inputs, {}
 
-    def forward(self, point: Arrays) -> dict[str, np.ndarray]:
-        return snapshot(self.live_forward(self.copied(point)))
+    def forward(self, arrays: Arrays) -> dict[str, np.ndarray]:
+        return snapshot(self.live_forward(self.copied(arrays)))
 
-    def vjp(self, point: Arrays, upstream: Arrays) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-        """The outputs, and the gradients that the layer gives, by the names of the point."""
-        live, pull = self.live_vjp(self.copied(point))
+    def vjp(self, arrays: Arrays, upstream: Arrays) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+        """The outputs, and the gradients that the layer gives, by the names of the arrays."""
+        live, pull = self.live_vjp(self.copied(arrays))
         outputs = snapshot(live)
-        return outputs, snapshot(pull(upstream_for(outputs, upstream)))
+        gradients = pull(upstream_for(outputs, upstream))
+        return outputs, gradients if self.is_heavy and self.layer.gives_fresh_gradients else snapshot(gradients)
 
-    def gradients(self, point: Arrays, upstream: Arrays) -> dict[str, np.ndarray]:
-        return self.vjp(point, upstream)[1]
+    def gradients(self, arrays: Arrays, upstream: Arrays) -> dict[str, np.ndarray]:
+        return self.vjp(arrays, upstream)[1]
 
     # The live calls copy nothing: the layer gets the very arrays, and its own come back.
 
-    def live_forward(self, point: Arrays) -> dict[str, np.ndarray]:
-        layer, inputs, keywords = self._ready(point, self.layer.borrowing)
+    def live_forward(self, arrays: Arrays) -> dict[str, np.ndarray]:
+        layer, inputs, keywords = self._ready(arrays)
         with randomness.preserved():
             randomness.seed_globals(self.seed)
-            return _live_outputs(layer.forward(*inputs, **keywords))
+            return _live_outputs(call_layer(layer.forward, *inputs, **keywords))
 
-    def live_vjp(self, point: Arrays) -> tuple[dict[str, np.ndarray], Callable[[Arrays], dict[str, np.ndarray]]]:
-        layer, inputs, keywords = self._ready(point, self.layer.borrowing)
+    def live_vjp(self, arrays: Arrays) -> tuple[dict[str, np.ndarray], Callable[[Arrays], dict[str, np.ndarray]]]:
+        layer, inputs, keywords = self._ready(arrays)
         with randomness.preserved():
             randomness.seed_globals(self.seed)
-            returned, pullback = layer.vjp(*inputs, **keywords)
+            returned, pullback = call_layer(layer.vjp, *inputs, **keywords)
         outputs = _live_outputs(returned)
 
         def pull(upstream: Arrays) -> dict[str, np.ndarray]:
@@ -100,7 +166,9 @@ class Runner:
             with randomness.preserved():
                 # In real use, a backward that draws from a global generator doesn't get its forward's numbers.
                 randomness.seed_globals(self.seed + _BACKWARD_SEED)
-                gradients = as_gradients(pullback(grads if isinstance(returned, tuple | list) else grads[0]))
+                gradients = as_gradients(
+                    call_layer(pullback, grads if isinstance(returned, tuple | list) else grads[0])
+                )
             return self._named_gradients(gradients)
 
         return outputs, pull

@@ -21,6 +21,11 @@ from notebook_harness.errors import UsageError, WithOptions, unknown
 from notebook_harness.numerics.floats import FLOAT_TYPES, PRECISIONS, is_float
 
 
+def input_name(key: int | str) -> str:
+    """What messages call an input, from its position or its keyword."""
+    return f"input {key}" if str(key)[:1].isdigit() else f"input {key!r}"
+
+
 @dataclass(frozen=True)
 class Known:
     """A known failure, narrowed to the cases that `when(case)` accepts, or to messages that `match`."""
@@ -151,7 +156,7 @@ class Spec(WithOptions):
             raise UsageError(
                 'inputs must be a list with an item per argument, such as [("batch", 64)], or a dictionary'
             )
-        return {f"input {key!r}": as_input(item) for key, item in self._items.items()}
+        return {input_name(key): as_input(item) for key, item in self._items.items()}
 
     @cached_property
     def size_names(self) -> list[str]:
@@ -203,8 +208,7 @@ class Spec(WithOptions):
     def known(self) -> dict[str, list[Known]]:
         if not isinstance(self.expect, Mapping):
             raise UsageError('expect must map checks to reasons, such as {"batch": "mixes samples by design"}')
-        expected = {**self.subject.known_failures(), **self.expect}
-        listed = {check: given if isinstance(given, list | tuple) else [given] for check, given in expected.items()}
+        listed = {check: why if isinstance(why, list | tuple) else [why] for check, why in self.expect.items()}
         return {check: [k if isinstance(k, Known) else Known(str(k)) for k in given] for check, given in listed.items()}
 
     def variant(self, name: str) -> Spec:

@@ -57,7 +57,7 @@ class Summary:
     def ok(self) -> bool:
         """A check that only informs can't stand in for judging checks that found nothing to compare."""
         deciding = [result for result in self.results if not result.informs] or self.results
-        return not self.failures and any(result.status == Status.PASSED for result in deciding)
+        return not self.failures and any(result.verifies for result in deciding)
 
     @property
     def only_measured(self) -> bool:
@@ -78,7 +78,13 @@ class Summary:
         else:
             measured = words["measured"]
             word = "NOT OK" if self.failures else f"NOT OK, since nothing {'was verified' if measured else 'passed'}"
-        return f"{self.name} is {word}: {tally}" + "".join(f"; {allowance}" for allowance in self.allowances)
+        excuses = ", ".join(dict.fromkeys(used.excuse for result in self.results for used in result.excused))
+        remarks = [*self.allowances, *([f"excuses used: {excuses}"] if excuses else [])]
+        return "; ".join([f"{self.name} is {word}: {tally}", *remarks])
+
+    @property
+    def excused(self) -> list[str]:
+        return [f"{result.check}, {used}" for result in self.results for used in result.excused]
 
     def explained_by(self, result: Result) -> Result | None:
         """The `gpu` result, if all that another check found are kernel faults that it reports too.

@@ -79,9 +79,12 @@ def _extra_cases(spec: Spec, usual: list[Case]) -> Iterator[Case]:
                 break
 
 
-def extremes(spec: Spec, like: Case) -> list[Case]:
-    """Cases that are as unlike one as the sweep allows: in each size, and in their values."""
-    swept = list(_swept_sizes(spec, _base_sizes(spec)))
+def swept_sizes(spec: Spec) -> list[dict[str, int]]:
+    return list(_swept_sizes(spec, _base_sizes(spec)))
+
+
+def extremes(spec: Spec, like: Case, swept: list[Sizes]) -> list[Case]:
+    """Cases that are as unlike one as can be: in each size, among those `swept`, and in their values."""
     ends = [pick(swept, key=operator.itemgetter(name)) for name in spec.size_names if swept for pick in (max, min)]
     found = [replace(like, sizes=sizes, values="normal") for sizes in ends]
     found += [replace(like, values=values) for values in ("scale10", "scale0.01")]
@@ -131,7 +134,7 @@ def _variant_cases(spec: Spec, variant: str, dtypes: list[str] | None) -> Iterat
     # Weights that are all ones or all zeros hide faults, so then the sweep runs with random ones.
     untrained = bool(untrained_state(spec, spec.subject))
     randomise = untrained or any(weight.size and (weight == weight.flat[0]).all() for weight in trainable)
-    infinite = ["infinite"] * any(argument.low == -math.inf for argument in spec.arguments.values())
+    infinite = ["infinite"] if any(argument.low == -math.inf for argument in spec.arguments.values()) else []
     examples = [argument.example is not None for argument in spec.arguments.values()]
     for dtype in dtypes if dtypes and not spec.dtypes else spec.tested_dtypes:
         plain = Case(base, dtype, "normal", randomise, variant)

@@ -1,5 +1,7 @@
 """The arrays of a case."""
 
+from collections.abc import Iterator, Mapping
+
 import numpy as np
 
 from notebook_harness.core.case import Case
@@ -14,11 +16,25 @@ _TIED_VALUES = 3
 _MASKED_SHARE = 0.25
 #: How many integers to draw among, when no bound says.
 _INTEGER_SPAN = 8
+#: Three times this still fits in float16.
+_LOUDEST = 1e4
 
 
 def draw_inputs(spec: Spec, case: Case, purpose: str = "inputs") -> dict[str, np.ndarray]:
     rng = case.rng(purpose)
     return {name: _draw(spec, name, argument, case, rng) for name, argument in spec.arguments.items()}
+
+
+def unlike(spec: Spec, inputs: Mapping[str, np.ndarray]) -> Iterator[dict[str, np.ndarray]]:
+    """Inputs unlike some examples, but likely as valid: the same values in reverse, and before that louder ones."""
+    moving = [name for name, x in inputs.items() if is_float(x.dtype) and spec.arguments[name].grad]
+    turned = {name: np.array(np.flip(inputs[name]), order="C") for name in moving or list(inputs)[:1]}
+    if moving:
+        yield {
+            **inputs,
+            **{n: as_type(np.asarray(3 * wide(x).clip(-_LOUDEST, _LOUDEST)), x.dtype) for n, x in turned.items()},
+        }
+    yield {**inputs, **turned}
 
 
 def float_type(spec: Spec, argument: Input, dtype: str) -> np.dtype:
@@ -43,7 +59,7 @@ def _draw(spec: Spec, name: str, argument: Input, case: Case, rng: np.random.Gen
         return _integers(shape, dtype, low, high, case.values == "ties", rng)
     drawn = _within(_floats(shape, case.values, rng), low, high, rng)
     if case.values == "ties" and drawn.size:
-        pool = [*drawn.ravel()[:_TIED_VALUES], *[0.0] * (low < 0 < high)]
+        pool = [*drawn.ravel()[:_TIED_VALUES], *([0.0] if low < 0 < high else [])]
         drawn = rng.choice(pool, shape)
     if case.values == "infinite" and argument.low == -np.inf and drawn.size:
         drawn = np.where(rng.random(shape) < _MASKED_SHARE, -np.inf, drawn)
@@ -85,11 +101,11 @@ def _integers(
 
 
 def layer_for(spec: Spec, case: Case) -> Layer:
-    """A private copy of the layer, with the case's weights and dtype. Sizes and values play no part."""
+    """The layer with the case's weights and dtype. It may be the user's own object, so call only copies of it."""
     weights = spec.subject.named_weights()
     # A layer that is in the tested dtype already may keep some weights in another on purpose.
-    as_it_is = any(weight.dtype.name == case.dtype for weight in weights.values())
-    layer = spec.subject.with_arrays({}) if as_it_is else spec.subject.astype(case.dtype)
+    as_it_is = spec.subject.is_recorded or any(weight.dtype.name == case.dtype for weight in weights.values())
+    layer = spec.subject if as_it_is else spec.subject.astype(case.dtype)
     if not case.random_weights:
         return layer
     rng, frozen = Case({}, case.dtype, variant=case.variant, seed=case.seed).rng("weights"), layer.frozen_weights()

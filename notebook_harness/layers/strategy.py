@@ -199,8 +199,17 @@ class Strategy(Layer):
     def has_own_pullback(self) -> bool:
         return all(i.layer.has_own_pullback() for i in self.implementations)
 
-    def known_failures(self) -> dict[str, str]:
-        return self._plainest.known_failures()
+    def _children(self) -> list[tuple[str, Layer]]:
+        return [(i.name, i.layer) for i in self.implementations]
+
+    def _with_children(self, change: Callable[[Layer], Layer]) -> Self:
+        return self._with_layers(lambda i: change(i.layer))
+
+    def running_state(self) -> set[str]:
+        return self._plainest.running_state()
+
+    def frozen_elements(self) -> dict[str, np.ndarray]:
+        return self._plainest.frozen_elements()
 
     def parts(self, *inputs: Any, **keywords: Any) -> list[Part]:
         chosen = self.choose(*inputs, **keywords).implementation

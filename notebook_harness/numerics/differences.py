@@ -2,36 +2,28 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from notebook_harness.numerics.floats import finite, norm, rms, wide
-from notebook_harness.numerics.tolerance import per_value
+from notebook_harness.numerics.floats import EPS32, finite, norm, ordinary, rms
 
 #: An error this many times the rounding floor comes from curvature or a kink, not from rounding.
 _ABOVE_ROUNDING = 16
+#: A layer may amplify its rounding this much. In float64 that is still far below any kink.
+_AMPLIFIED = 4096
+#: Standard deviations by which a sum of independent errors may exceed its estimate.
 SAFETY = 8
-
-
-def random_signed(shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
-    """From ±U(0.5, 1.5), so no element is too small to matter."""
-    unit = rng.uniform(-1, 1, shape)
-    return np.asarray(unit + np.copysign(0.5, unit))
 
 
 def spread(x: np.ndarray) -> float:
     """The scale on which to move `x`."""
-    values = finite(x)
+    values = ordinary(x.ravel()[:: x.size >> 16 | 1])
     return rms(values - values.mean()) or rms(values) or 1.0
 
 
-def direction(x: np.ndarray, rng: np.random.Generator, keep_ties: bool = False) -> np.ndarray:
-    """A random direction on the scale of `x`."""
-    unit = random_signed(x.shape, rng)
-    return np.asarray(spread(x) * (per_value(x, unit) if keep_ties else unit) * np.isfinite(wide(x)))
-
-
 def step_size(eps: float) -> float:
+    """It balances rounding against curvature, in central differences."""
     return float(eps ** (1 / 3))
 
 
@@ -42,13 +34,27 @@ class Slope:
     step: float
     value: np.ndarray
     error: np.ndarray
+    #: What rounding the outputs does to `value`.
     floor: np.ndarray
-    #: False for outputs that sit on a kink.
+    #: False for outputs that sit on a kink, or aren't finite.
     smooth: np.ndarray
+    #: The one-sided slopes, which differ on a kink.
+    ahead: np.ndarray
+    behind: np.ndarray
+
+    @cached_property
+    def kinked(self) -> np.ndarray:
+        if self.smooth.all():
+            return ~self.smooth
+        return ~self.smooth & np.isfinite(self.ahead) & np.isfinite(self.behind)
+
+    @property
+    def moved(self) -> np.ndarray:
+        return (self.ahead != 0) | (self.behind != 0)
 
     def uncertainty(self, upstream: np.ndarray) -> float:
         """Of upstream·slope. Rounding errors cancel between outputs; those of curvature may not."""
-        one_sided = np.abs(upstream * self.error)[self.error > _ABOVE_ROUNDING * self.floor].sum()
+        one_sided = np.abs(upstream) @ (self.error * (self.error > _ABOVE_ROUNDING * self.floor))
         return float(SAFETY * norm(upstream * (self.error + self.floor)) + one_sided)
 
     def where(self, smooth: np.ndarray) -> "Slope":
@@ -64,16 +70,34 @@ class Slope:
         adds_up = np.abs(self.value - sum(part.value for part in parts)) <= margin
         return self.where(np.logical_and.reduce([adds_up, *(part.smooth for part in parts)]))
 
+    def sides_add_up(self, *parts: "Slope") -> np.ndarray:
+        """Whether both one-sided slopes are the sums of the parts'. They are on one kink, not where several meet."""
+        margin = SAFETY * (1 + len(parts)) * self.floor + self.step**0.5 * (np.abs(self.ahead) + np.abs(self.behind))
+        ahead, behind = sum(part.ahead for part in parts), sum(part.behind for part in parts)
+        return np.asarray((np.abs(self.ahead - ahead) <= margin) & (np.abs(self.behind - behind) <= margin))
 
-def slope(function: Callable[[float], np.ndarray], y: np.ndarray, eps: float, h: float, size: np.ndarray) -> Slope:
+
+def slope(change: Callable[[float], np.ndarray], eps: float, h: float, size: np.ndarray) -> Slope:
     """Richardson's extrapolation of central differences at h and h/2.
 
-    `y` is `function(0)`, and `size` the magnitude at which each output is rounded.
+    `change(t)` is how far each output moves in a step of t, and `size` the magnitude at which it is rounded.
     """
-    ahead, behind, half_ahead, half_behind = (function(step) - y for step in (h, -h, h / 2, -h / 2))
+    ahead, behind, half_ahead, half_behind = map(change, (h, -h, h / 2, -h / 2))
     coarse, fine = (ahead - behind) / (2 * h), (half_ahead - half_behind) / h
-    value = (4 * fine - coarse) / 3
-    error = np.abs(coarse - fine) + np.abs(4 * (half_ahead + half_behind) - (ahead + behind)) / h
-    floor = size * (eps / h)
-    smooth = np.isfinite(value) & (error <= step_size(eps) * (np.abs(value) + rms(value)) + _ABOVE_ROUNDING * floor)
-    return Slope(h, value, error, floor, np.ones_like(smooth)).where(smooth)
+    right, left = (4 * half_ahead - ahead) / h, (behind - 4 * half_behind) / h
+    value, error, floor = (4 * fine - coarse) / 3, np.abs(coarse - fine) + np.abs(right - left), size * (eps / h)
+    noise = floor * (_AMPLIFIED if eps < EPS32 else _ABOVE_ROUNDING)
+    smooth = np.isfinite(value) & (error <= step_size(eps) * (np.abs(value) + rms(value)) + noise)
+    return Slope(h, value, error, floor, np.ones_like(smooth), right, left).where(smooth)
+
+
+def one_sided_slope(change: Callable[[float], np.ndarray], eps: float, size: np.ndarray) -> Slope:
+    """From one call, at a step so short that hardly one unit in a hundred million crosses a kink.
+
+    It has no measure of its own error, so a reading that misses by it proves nothing.
+    """
+    h = eps**0.5
+    value = change(h) / h
+    usable = np.isfinite(value)
+    value = finite(value)
+    return Slope(h, value, np.zeros_like(value), size * (eps / h), usable, value, value)

@@ -11,6 +11,8 @@ FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
 #: The epsilon of each arithmetic that `precision=` can name.
 PRECISIONS = {"tf32": 2.0**-10, "float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float64": 2.0**-52}
 EPS32, EPS64 = PRECISIONS["float32"], PRECISIONS["float64"]
+#: Values past this stand for minus infinity in a mask, and say nothing of an array's scale.
+_MASKED = 1e18
 
 
 def dtype_of(given: DTypeLike) -> np.dtype:
@@ -61,16 +63,43 @@ def as_type(array: np.ndarray, dtype: DTypeLike) -> np.ndarray:
 def finite(values: ArrayLike) -> np.ndarray:
     """In float64, with zero for NaN and infinity. It may be the given array itself."""
     array = wide(values)
-    usable = np.isfinite(array)
-    return array if usable.all() else np.where(usable, array, 0.0)
+    return array if _squares(array) < math.inf else np.where(np.isfinite(array), array, 0.0)
+
+
+def _squares(array: np.ndarray) -> float:
+    """Their sum, which is the quickest way to see that no element is huge or NaN."""
+    return float(np.vdot(array, array))
+
+
+def ordinary(values: ArrayLike) -> np.ndarray:
+    """Like `finite`, with zero for a mask's huge values too."""
+    array = wide(values)
+    return array if _squares(array) < _MASKED else np.where(np.abs(array) < _MASKED, array, 0.0)
+
+
+def scale_of(array: np.ndarray) -> float:
+    """The rms of the ordinary elements."""
+    flat = (array if array.dtype == np.float32 else wide(array)).ravel()
+    size = math.sqrt(_squares(flat))
+    return (size if 1 / _MASKED < size < _MASKED else norm(ordinary(flat))) / max(flat.size, 1) ** 0.5
+
+
+def peak(array: np.ndarray) -> float:
+    """The largest finite magnitude."""
+    values = array if array.dtype == np.float32 else wide(array)
+    found = max(float(values.max(initial=0)), -float(values.min(initial=0)))
+    return found if math.isfinite(found) else float(np.abs(finite(values)).max())
+
+
+def all_finite(array: np.ndarray) -> bool:
+    return bool(np.isfinite(array if array.dtype.kind in "fiub" else wide(array)).all())
 
 
 def norm(values: ArrayLike) -> float:
     """Of the finite values."""
     flat = wide(values).ravel()
-    with np.errstate(all="ignore"):
-        if math.isfinite(squares := float(flat @ flat)):
-            return math.sqrt(squares)
+    if math.isfinite(squares := _squares(flat)):
+        return math.sqrt(squares)
     scale = float(np.abs(flat := finite(flat)).max()) or 1.0
     return scale * float(np.linalg.norm(flat / scale))
 
@@ -90,4 +119,8 @@ def same_bits(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 def identical(a: np.ndarray, b: np.ndarray) -> bool:
     if a.shape != b.shape or a.dtype != b.dtype:
         return False
-    return a.tobytes() == b.tobytes() or bool(same_bits(a, b).all())
+    bits = f"u{a.itemsize}"
+    if (same := a.view(bits) == b.view(bits)).all():
+        return True
+    first = np.unravel_index(np.argmin(same), a.shape)
+    return bool(same_bits(a[first], b[first]) and same_bits(a, b).all())

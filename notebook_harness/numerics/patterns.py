@@ -1,7 +1,5 @@
 """Where the wrong elements lie, and how they are wrong, in words."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from notebook_harness.numerics.floats import norm, wide
@@ -11,15 +9,15 @@ _SPREAD, _ROUGH_SPREAD = 5e-3, 0.1
 _ENOUGH = 8
 
 
-def describe(got: np.ndarray, expected: np.ndarray, wrong: np.ndarray, sizes: Mapping[str, int] | None = None) -> str:
-    """Completes "the output is …". `sizes` are those that a constant factor might come from."""
+def describe(got: np.ndarray, expected: np.ndarray, wrong: np.ndarray) -> str:
+    """Completes "the output is …"."""
     got, expected = wide(got), wide(expected)
     if moved := _moved(got, expected, wrong):
         return moved
-    return f"{how(got[wrong], expected[wrong], sizes)} {where(wrong)}".strip()
+    return f"{how(got[wrong], expected[wrong])} {where(wrong)}".strip()
 
 
-def how(got: np.ndarray, expected: np.ndarray, sizes: Mapping[str, int] | None = None) -> str:
+def how(got: np.ndarray, expected: np.ndarray) -> str:
     if np.isnan(got).all():
         return "NaN"
     if np.isinf(got).all():
@@ -32,7 +30,7 @@ def how(got: np.ndarray, expected: np.ndarray, sizes: Mapping[str, int] | None =
         with np.errstate(all="ignore"):
             (factor, scatter), (offset, offset_scatter) = _constant(got / expected, 1), _constant(got - expected, 0)
         if scatter < _SPREAD:
-            return f"off by a constant factor of {factor:.6g}{_named(factor, sizes or {})}"
+            return f"off by a constant factor of {factor:.6g}"
         if offset_scatter < _SPREAD:
             return f"off by a constant {offset:+.4g}"
         if scatter < _ROUGH_SPREAD and got.size >= _ENOUGH:
@@ -46,15 +44,18 @@ def _constant(values: np.ndarray, neutral: float) -> tuple[float, float]:
     return float(middle), float(np.quantile(np.abs(values - middle), 0.75) / np.abs(middle - neutral))
 
 
-def _named(factor: float, sizes: Mapping[str, int]) -> str:
-    """The factor in terms of a size, if it is one of the usual slips."""
-    for name, n in sizes.items():
-        slips = {name: n, f"1/{name}": 1 / n, f"√{name}": n**0.5, f"1/√{name}": n**-0.5} if n > 2 else {}
-        slips |= {f"{name}/({name} − 1)": n / (n - 1), f"({name} − 1)/{name}": 1 - 1 / n} if n > 2 else {}
-        for words, value in slips.items():
-            if abs(factor - value) < _SPREAD * min(value, abs(value - 1)):
-                return f" ({words})"
-    return ""
+def constant_factor(got: np.ndarray, expected: np.ndarray) -> float | None:
+    """The one factor that takes `expected` to `got`, if there is one."""
+    with np.errstate(all="ignore"):
+        factor, scatter = _constant(wide(got) / wide(expected), 1)
+    return factor if scatter < _SPREAD else None
+
+
+def slips(factor: float, name: str, n: int) -> set[str]:
+    """The usual slips with a size, such as 1/batch, that would give this factor."""
+    known = {name: n, f"1/{name}": 1 / n, f"√{name}": n**0.5, f"1/√{name}": n**-0.5}
+    known |= {f"{name}/({name} − 1)": n / (n - 1), f"({name} − 1)/{name}": 1 - 1 / n} if n > 1 else {}
+    return {words for words, value in known.items() if abs(factor - value) < _SPREAD * min(value, abs(value - 1))}
 
 
 def _moved(got: np.ndarray, expected: np.ndarray, wrong: np.ndarray) -> str:

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from notebook_harness.numerics.floats import epsilon, finite, is_float, smallest_normal, wide
+from notebook_harness.numerics.floats import epsilon, finite, is_float, scale_of, smallest_normal, wide
 
 
 @dataclass(frozen=True)
@@ -58,31 +58,12 @@ class ErrorStats:
     worst: Element | None = None
 
     @classmethod
-    def of(
-        cls,
-        got: np.ndarray,
-        expected: np.ndarray,
-        allowed: np.ndarray,
-        dtype: DTypeLike,
-        errors: np.ndarray | None = None,
-        ratios: np.ndarray | None = None,
-    ) -> Self:
-        """`errors` and `ratios` save computing them again."""
-        if not got.size:
-            return cls()
-        errors = absolute_error(got, expected) if errors is None else errors
-        ratios = error_ratio(errors, allowed) if ratios is None else ratios
-        at = tuple(int(i) for i in np.unravel_index(np.argmax(ratios), ratios.shape))
-        values = (got, expected, np.broadcast_to(allowed, ratios.shape), errors, ratios)
+    def of(cls, errors: np.ndarray, expected: np.ndarray, dtype: DTypeLike, worst: Element | None) -> Self:
         size = np.abs(wide(expected))
         nonzero = (size > 0) & np.isfinite(size)
         with np.errstate(all="ignore"):
-            return cls(
-                Moments.of(errors),
-                Moments.of(errors[nonzero] / size[nonzero]),
-                Moments.of(errors / ulp(size, dtype)),
-                Element(at, *(float(array[at]) for array in values)),
-            )
+            relative, ulps = errors[nonzero] / size[nonzero], errors / ulp(size, dtype)
+            return cls(Moments.of(errors), Moments.of(relative), Moments.of(ulps), worst)
 
     def __add__(self, other: Self) -> Self:
         worst = max(filter(None, (self.worst, other.worst)), key=lambda element: element.ratio, default=None)
@@ -119,10 +100,12 @@ def ulp(size: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     return np.ldexp(epsilon(dtype), exponent - 1)
 
 
-def sensitivity(expected: np.ndarray, allowed: np.ndarray) -> float | None:
-    """The smallest relative fault in the whole array that would be caught; None if it is all zeros."""
+def sensitivity(expected: np.ndarray, allowed: np.ndarray) -> tuple[float, float] | tuple[None, None]:
+    """The smallest relative fault past the allowed error: in the whole array, and in any one element. An element
+    counts there as no smaller than the array's rms. None for an array with no value but zero."""
     size = np.abs(finite(expected))
     if not size.any():
-        return None
+        return None, None
     with np.errstate(all="ignore"):
-        return float(np.min(allowed / size, where=size > 0, initial=np.inf))
+        whole = np.min(allowed / size, where=size > 0, initial=np.inf)
+        return float(whole), float(np.max(allowed / np.maximum(size, scale_of(size))))

@@ -1,27 +1,32 @@
 """The error that a right implementation may have, derived from the problem. docs/tolerances.md explains it."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from notebook_harness.numerics.floats import EPS32, EPS64, finite, is_float, rms, wide
+from notebook_harness.numerics.floats import EPS32, finite, is_float, ordinary, rms, wide
+from notebook_harness.numerics.noise import per_value, uniform
 
 #: Named arrays: a call's inputs and weights, or its outputs, or its gradients.
 Arrays = Mapping[str, np.ndarray]
+#: It gives no results at all for arrays that have left its domain.
 Function = Callable[[Arrays], Arrays]
 
-_TRIALS = 3
 #: Roundings allowed for at the storage precision, and at the accumulator's before any sum.
-_ROUNDINGS = 4
+ROUNDINGS = 4
 #: A step near float64's epsilon would itself be rounded away, so take this one and scale the response.
 SMALLEST_STEP = 2.0**-36
-#: Nudges that look for jumps, in epsilons. In half precision the large ones bend everything, and blur small jumps.
-_JUMP_STEPS = (16, 16, 16, 4, 4, 2)
-#: A jump is at least this many epsilons of the result's rms. It excuses an error of a few times its height.
-_JUMP_SIZE, _JUMP_REACH = 1000, 4
-_JITTER_TRIALS, _JITTER_STEP, _JITTER_SAFETY = 5, 2, 3
-_SOURCE_SHARE, _SOURCE_STEP, SHORT_SUM = 1 / 16, 2.0**-10, 256
+#: Fewer elements than this are too few to stand for each other's errors.
+_POOL = 4
+#: A sum of more terms than this holds one of a random sixteenth of the elements, but for a chance of 1e-7.
+SHORT_SUM, _SIXTEENTH = 256, 1 / 16
+#: The share of inputs whose nudge counts the terms of longer sums, and the margin on that count.
+_SPARSE, _COUNT_MARGIN = 2.0**-12, 4
+_SOURCE_STEP = 2.0**-10
+#: Finding the ties in a larger array would cost more than many calls.
+_SORTED = 2**20
 
 
 @dataclass(frozen=True)
@@ -31,39 +36,44 @@ class Arithmetic:
     eps: float
     tiny: float
     factor: float = 1.0
+    #: Whether sums are kept in the storage type, even where that is narrower than float32.
+    narrow_sums: bool = False
 
-    @property
-    def accumulator_eps(self) -> float:
-        return min(self.eps, EPS32)
-
-    def relative_error(self, terms: int, tied: bool = False) -> float:
+    def relative_error(self, terms: int | np.ndarray, tied: bool = False) -> float | np.ndarray:
         """For a sum of `terms`. Roundings cancel like a random walk, unless the values are alike."""
-        growth = _ROUNDINGS + 2 * terms**0.5 + (terms / 4 if tied else 0)
-        return self.factor * (_ROUNDINGS * self.eps + growth * self.accumulator_eps)
+        growth = ROUNDINGS + 2 * terms**0.5 + (terms / 4 if tied else 0)
+        return self.factor * (ROUNDINGS * self.eps + growth * (self.eps if self.narrow_sums else min(self.eps, EPS32)))
 
 
 def pooled(values: np.ndarray) -> np.ndarray:
-    """No element counts as smaller than its row's rms, since sums mix the errors of a row."""
-    if not values.ndim or not values.size:
+    """No element counts as smaller than its row's rms, since sums mix the errors of a row. Short rows pool together."""
+    if values.size < 2:
         return values
-    with np.errstate(over="ignore"):
-        return np.maximum(values, finite(np.sqrt(np.mean(values**2, axis=-1, keepdims=True))))
+    first = next((a for a in reversed(range(values.ndim)) if math.prod(values.shape[a:]) >= _POOL), 0)
+    rows = ordinary(values).reshape(*values.shape[:first], -1)
+    levels = np.sqrt(np.einsum("...i,...i->...", rows, rows) / rows.shape[-1])
+    return np.maximum(values, levels.reshape(*values.shape[:first], *[1] * (values.ndim - first)))
 
 
-def allowed_error(
-    expected: np.ndarray, response: np.ndarray, typical: float, relative_error: float, tiny: float
-) -> np.ndarray:
-    """`response` is from `conditioning`. `typical` allows for cancellation, as in 1 + erf(x)."""
-    return relative_error * pooled(np.maximum(np.maximum(np.abs(finite(expected)), response), max(typical, tiny)))
+def magnitude(expected: np.ndarray, response: np.ndarray | float, floor: float) -> np.ndarray:
+    """The size at which each element is rounded. `response` is from `conditioning`."""
+    return pooled(np.asarray(np.maximum(np.maximum(np.abs(finite(expected)), response), floor)))
 
 
-def nudged(point: Arrays, step: float, rng: np.random.Generator, keep_ties: bool = False) -> dict[str, np.ndarray]:
+def nudged(arrays: Arrays, step: float, rng: np.random.Generator, keep_ties: bool = False) -> dict[str, np.ndarray]:
     """Each float times 1 + step·U(−1, 1), in its own dtype. Labels and masks stay, since a layer may test `== 1`."""
-    moved = dict(point)
-    for name, array in point.items():
+    moved = dict(arrays)
+    for name, array in arrays.items():
         if is_float(array.dtype) and not _is_labels(array):
-            noise = per_value(array, rng.uniform(-1, 1, array.size)) if keep_ties else rng.uniform(-1, 1, array.shape)
-            moved[name] = np.asarray(wide(array) * (1 + step * noise)).astype(array.dtype)
+            noise = (
+                per_value(array, uniform((array.size,), rng))
+                if keep_ties and array.size <= _SORTED
+                else uniform(array.shape, rng)
+            )
+            noise *= step
+            noise += 1
+            noise *= array if array.dtype == np.float64 else wide(array)
+            moved[name] = noise.astype(array.dtype, copy=False)
     return moved
 
 
@@ -71,112 +81,100 @@ def _is_labels(array: np.ndarray) -> bool:
     return bool(array.size) and float(array.flat[0]) in (-1, 0, 1) and bool(np.isin(wide(array), (-1, 0, 1)).all())
 
 
-def per_value(array: np.ndarray, draws: np.ndarray) -> np.ndarray:
-    """One of `draws` for each element, the same one wherever the array is the same."""
-    _, which = np.unique(wide(array), return_inverse=True)
-    return np.asarray(draws.ravel()[which.reshape(array.shape)])
-
-
-def attempt(function: Function, point: Arrays) -> Arrays:
-    """No results at all, for a point that has left the function's domain."""
-    try:
-        return function(point)
-    except Exception:
-        return {}
-
-
-def _nearby(function: Function, point: Arrays, at: Arrays) -> dict[str, np.ndarray]:
-    """Results at a nudged point. One that is missing or has another shape says nothing, so it counts as `at`."""
-    results = attempt(function, point)
-    usable = {name: value for name, value in results.items() if name in at and value.shape == at[name].shape}
-    return {name: wide(usable.get(name, value)) for name, value in at.items()}
-
-
-def conditioning(
-    function: Function, point: Arrays, results: Arrays, step: float, rng: np.random.Generator
-) -> dict[str, np.ndarray]:
-    """How far each result moves, per unit of relative change in the point."""
-    step = max(step, SMALLEST_STEP)
-    response = {name: np.zeros(value.shape) for name, value in results.items()}
-    for _ in range(_TRIALS):
-        for name, value in _nearby(function, nudged(point, step, rng), results).items():
-            response[name] = np.maximum(response[name], np.abs(finite(value - wide(results[name]))) / step)
-    return response
-
-
-def jitter(
-    function: Function, point: Arrays, results: Arrays, eps: float, rng: np.random.Generator
-) -> dict[str, np.ndarray]:
-    """A bound on the noise in each result, from how it bends under nudges of an ulp or two. A formula's error is
-    smooth, and adds nothing to this."""
-    noise = {name: np.zeros(value.shape) for name, value in results.items()}
-    for _ in range(_JITTER_TRIALS):
-        seed = rng.integers(2**32)
-        above, below = (
-            _nearby(function, nudged(point, sign * _JITTER_STEP * eps, np.random.default_rng(seed)), results)
-            for sign in (1, -1)
-        )
-        for name, value in results.items():
-            noise[name] = np.maximum(noise[name], np.abs(finite(above[name] + below[name] - 2 * wide(value))))
-    return {name: _JITTER_SAFETY * value for name, value in noise.items()}
-
-
-def few_sources(function: Function, point: Arrays, results: Arrays, rng: np.random.Generator) -> dict[str, np.ndarray]:
-    """The results that don't move when a random few of the point's elements do. Each comes from no more than
-    `SHORT_SUM` of them, but for a chance of 1e-7."""
-    moved = nudged(point, _SOURCE_STEP, rng)
-    sparse = {name: np.where(rng.random(x.shape) < _SOURCE_SHARE, moved[name], x) for name, x in point.items()}
-    found = attempt(function, sparse)
-    usable = {name: value for name, value in results.items() if name in found and found[name].shape == value.shape}
-    return {name: found[name] == value if name in usable else np.zeros((), bool) for name, value in results.items()}
-
-
-def near_jumps(
-    function: Function, point: Arrays, results: Arrays, eps: float, rng: np.random.Generator, keep_ties: bool
-) -> dict[str, np.ndarray]:
-    """The results that rounding alone could flip: at a threshold, a rounding or a sort."""
-    return {name: leap > 0 for name, leap in leaps(function, point, results, eps, rng, keep_ties).items()}
-
-
-def leaps(
-    function: Function, point: Arrays, results: Arrays, eps: float, rng: np.random.Generator, keep_ties: bool
-) -> dict[str, np.ndarray]:
-    """How far rounding alone could throw each result that lies near a jump. It is zero for the others."""
-    flagged = {name: np.zeros(value.shape, bool) for name, value in results.items()}
-    reach = {name: np.zeros(value.shape) for name, value in results.items()}
-    for step in _JUMP_STEPS:
-        seed = rng.integers(2**32)
-        above, below = (
-            _nearby(function, nudged(point, sign * step * eps, np.random.default_rng(seed), keep_ties), results)
-            for sign in (1, -1)
-        )
-        for name, value in results.items():
-            floor = _JUMP_SIZE * min(eps, EPS32) * rms(value) if is_float(value.dtype) else 0
-            up, down = above[name] - wide(value), below[name] - wide(value)
-            flagged[name] |= np.abs(up + down) > np.maximum(np.abs(up - down) / 2, floor)
-            reach[name] = np.maximum(reach[name], np.abs(finite(up)) + np.abs(finite(down)))
-    # An index that flips can land anywhere.
+def _changes(function: Function, arrays: Arrays, results: Arrays) -> dict[str, np.ndarray]:
+    """From `results` to those at `arrays`. One that is missing or not finite says nothing, and counts as no change."""
+    found = function(arrays)
     return {
-        name: np.where(flagged[name], _JUMP_REACH * reach[name] if is_float(value.dtype) else np.inf, 0.0)
-        for name, value in results.items()
+        name: finite(wide(found[name]) - wide(old))
+        if name in found and found[name].shape == old.shape
+        else np.zeros(old.shape)
+        for name, old in results.items()
     }
 
 
-def effective_epsilon(function: Function, point: Arrays, rng: np.random.Generator) -> float | None:
+def conditioning(
+    function: Function, arrays: Arrays, results: Arrays, step: float, rng: np.random.Generator, nudges: int
+) -> dict[str, np.ndarray]:
+    """How far each result moves, per unit of relative change in the arrays."""
+    step = max(step, SMALLEST_STEP)
+    largest: dict[str, np.ndarray] = {}
+    for _ in range(nudges):
+        for name, change in _changes(function, nudged(arrays, step, rng), results).items():
+            largest[name] = np.maximum(largest[name], np.abs(change)) if name in largest else np.abs(change)
+    return {name: change / step for name, change in largest.items()}
+
+
+def bends(
+    function: Function,
+    arrays: Arrays,
+    results: Arrays,
+    steps: Sequence[tuple[float, float]],
+    rng: np.random.Generator,
+    keep_ties: bool,
+    most: Mapping[str, float] | None = None,
+) -> dict[str, np.ndarray]:
+    """How far each result is from straight, between a nudge and its opposite: at a jump, the jump's height.
+
+    Each of `steps` is a nudge's size and a weight, and the largest weighted bend counts, none as more than
+    `most`. An integer result that changes at all bends without limit, since an index that flips can land anywhere.
+    """
+    found = {name: np.zeros(result.shape) for name, result in results.items()}
+    for step, weight in steps:
+        seed = rng.integers(2**32)
+        up, down = (
+            _changes(function, nudged(arrays, sign * step, np.random.default_rng(seed), keep_ties), results)
+            for sign in (1, -1)
+        )
+        for name, result in results.items():
+            if is_float(result.dtype):
+                found[name] = np.maximum(
+                    found[name], weight * np.abs(up[name] + down[name]).clip(0, (most or {}).get(name))
+                )
+            else:
+                found[name] = np.where((up[name] != 0) | (down[name] != 0), np.inf, found[name])
+    return found
+
+
+def counted_terms(
+    function: Function, arrays: Arrays, results: Arrays, most: Mapping[str, int], rng: np.random.Generator
+) -> dict[str, np.ndarray]:
+    """How many terms each result sums, up to `most`, from which results stay put when a random few elements move."""
+    moved = nudged(arrays, _SOURCE_STEP, rng)
+
+    def unmoved(share: float) -> dict[str, np.ndarray]:
+        found = function({n: np.where(rng.random(x.shape, np.float32) < share, moved[n], x) for n, x in arrays.items()})
+        usable = {name for name, y in results.items() if name in found and found[name].shape == y.shape}
+        return {name: found[name] == y if name in usable else np.zeros(y.shape, bool) for name, y in results.items()}
+
+    short, terms = unmoved(_SIXTEENTH), {}
+    sparse = short if all(mask.all() for mask in short.values()) else unmoved(_SPARSE)
+    for name, result in results.items():
+        # A zero that stays put may be a long sum behind a ReLU.
+        telling, longest = wide(result) != 0, float(most[name])
+        long = telling & ~short[name]
+        if long.sum() * _SPARSE >= 1 and (still := sparse[name][long].mean()) > 0.1:
+            longest = min(longest, max(SHORT_SUM, -_COUNT_MARGIN * math.log(still) / _SPARSE))
+        terms[name] = np.where(telling & short[name], min(SHORT_SUM, longest), longest)
+    return terms
+
+
+def effective_epsilon(function: Function, arrays: Arrays, results: Arrays, rng: np.random.Generator) -> float | None:
     """The arithmetic behind a function of float64 arrays: float64's, float32's, or None if coarser still.
 
     Over small steps, the third difference of a smooth function is nothing but its rounding.
     """
-    seed, here = rng.integers(2**32), function(point)
+    seed = rng.integers(2**32)
+    floats = {name: y for name, y in results.items() if is_float(y.dtype) and y.size}
 
-    def at(step: float) -> np.ndarray:
-        results = _nearby(function, nudged(point, step, np.random.default_rng(seed)), here)
-        floats = [finite(value) / (rms(here[n]) or 1) for n, value in results.items() if is_float(here[n].dtype)]
-        return np.concatenate([np.zeros(0), *(value.ravel() for value in floats)])
+    def change(step: float) -> list[np.ndarray]:
+        changes = _changes(function, nudged(arrays, step, np.random.default_rng(seed)), floats)
+        return [found.ravel()[:: found.size >> 16 | 1] for found in changes.values()]
 
-    y0, y1, y2, y3 = (at(k * 1e-5) for k in range(4))
-    moved = y3 != y0
-    if moved.sum() < (at(1e-2) != y0).sum() / 4:
+    first, second, third = (change(k * 1e-5) for k in (1, 2, 3))
+    moved = sum(map(np.count_nonzero, third))
+    if 4 * moved < sum(found.size for found in third) and 4 * moved < sum(map(np.count_nonzero, change(1e-2))):
         return None
-    noise = np.median(np.abs(y3 - 3 * y2 + 3 * y1 - y0)[moved]) if moved.any() else 0.0
-    return EPS64 if noise < 1e-11 else EPS32
+    for y, a, b, c in zip(floats.values(), first, second, third, strict=True):
+        if c.any() and np.median(np.abs(c - 3 * b + 3 * a)[c != 0]) > 1e-11 * (rms(ordinary(y)) or 1):
+            return EPS32
+    return float(np.finfo(np.float64).eps)

@@ -11,13 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from notebook_harness.checks.evidence import counted
 from notebook_harness.core.inputs import as_dtype
 from notebook_harness.cuda import session
 from notebook_harness.cuda.faults import KernelError
 from notebook_harness.errors import IncompleteError, UsageError, unknown
+from notebook_harness.judging.compare import compare
+from notebook_harness.judging.messages import counted
+from notebook_harness.judging.stored import declared
 from notebook_harness.layers import CATALOGUE
-from notebook_harness.numerics.floats import as_type, is_float, wide
+from notebook_harness.numerics.floats import as_type, is_float
 from notebook_harness.numerics.metrics import error_metric
 
 _REQUIRED = ("op", "inputs", "expected", "dtype", "rtol", "atol")
@@ -208,16 +210,12 @@ def _mismatch(pair: _StoredPair, name: str, source: str, got: np.ndarray, dtype:
     stored = pair.expected[name]
     if got.shape != stored.shape and not (got.size == stored.size == 0):  # nested lists lose an empty array's shape
         return f"{name}: {source} shape {got.shape}, but the pair stores {stored.shape}"
-    stored, exact = stored.reshape(got.shape), not is_float(dtype)
-    if exact:
-        right = got == stored
-    else:
-        with np.errstate(all="ignore"):
-            right = np.isclose(wide(got), stored, pair.rtol, pair.atol, equal_nan=True)
-            right = right | (got.astype(dtype) == stored.astype(dtype))
-    if right.all():
+    stored = stored.reshape(got.shape)
+    limit = declared(stored, dtype, pair.rtol, pair.atol)
+    with np.errstate(all="ignore"):
+        alike = got.astype(dtype) == stored.astype(dtype) if is_float(dtype) else False
+        compared = compare(np.where(alike, stored, got), stored, limit)
+    if compared.ok:
         return ""
-    at = np.unravel_index(np.argmin(right), got.shape)
-    allowed = "" if exact else f" (allowed error {pair.atol + pair.rtol * abs(stored[at]):.2g})"
-    where = f"{name} differs in {np.size(right) - right.sum()} of {counted(got.size, 'element')}"
-    return f"{where}; at {list(map(int, at))} {source} {float(got[at]):.9g}, the pair stores {stored[at]:.9g}{allowed}"
+    where = f"{name} differs in {(compared.ratios() > 1).sum()} of {counted(got.size, 'element')}"
+    return f"{where}; {compared.worst_element('the pair stores', source).replace(': ', ' ', 1)}"

@@ -13,13 +13,13 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from notebook_harness.checks.evidence import describe_exception
-from notebook_harness.checks.trial import Trial
 from notebook_harness.core.spec import Spec
 from notebook_harness.errors import UsageError, unknown
 from notebook_harness.notebook.markup import printable
 from notebook_harness.runs import imports
 from notebook_harness.runs.collecting import collect
+from notebook_harness.judging.messages import describe_exception
+from notebook_harness.judging.validation import Validation
 from notebook_harness.validation.models.spec import ModelSpec
 from notebook_harness.validation.models.validate import check_call
 from notebook_harness.validation.validate import selected_checks
@@ -56,7 +56,7 @@ def planned_checks(spec: AnySpec) -> list[str]:
     if isinstance(spec, ModelSpec):
         check_call(spec)
         return spec.selected_checks
-    Trial(spec)
+    Validation(spec)
     return selected_checks(spec)
 
 

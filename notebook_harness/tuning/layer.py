@@ -12,9 +12,10 @@ from notebook_harness.core.inputs import BATCH, Input, as_input
 from notebook_harness.core.spec import Spec
 from notebook_harness.errors import UsageError, unknown
 from notebook_harness.numerics.floats import PRECISIONS, as_type, identical, is_float
+from notebook_harness.numerics.tolerance import Arithmetic
 from notebook_harness.tuning.plan import Plan, is_array, is_unwritten, scalars
 from notebook_harness.tuning.rules import spell
-from notebook_harness.tuning.verify import Rounding, longest_sum
+from notebook_harness.tuning.verify import Rounding
 
 
 class KernelLayer:
@@ -75,19 +76,22 @@ class KernelLayer:
             "name": self.plan.tuning.title,
             "dtypes": [dtype],
             "precision": rounding.coarsest if rounding.coarsest != dtype else None,
-            "tolerance": rounding.factor,
+            "tolerance": self.plan.tuning.tolerance,
             "checks": _checks(),
             "batched": any(BATCH in self.shapes[name].shape for name in self.inputs if self.shapes),
             "seed": self.plan.tuning.seed,
         }
         spec = Spec(layer, **{**defaults, **(options if isinstance(options, Mapping) else {})})
-        strict, *narrow = rounding.arithmetics()
-        if not narrow:
+        if not rounding.narrow_sums:
             return [spec]
         # The checks expect sums in float32. The budget has already accepted narrower ones, so allow for them.
         lengths = [size for case in sweep.cases(spec) for size in case.sizes.values()]
-        terms = max(*lengths, 1, *(longest_sum(self.plan, self.arrays[name]) for name in self.plan.sources))
-        factor = round(narrow[0].relative_error(terms) / strict.relative_error(terms))
+        arrays = self.arrays.values()
+        terms = max([1, *lengths, *(n for x in arrays for n in (*x.shape, x.size // max(len(x), 1) if x.ndim else 1))])
+        narrow, strict = (
+            Arithmetic(PRECISIONS[rounding.coarsest], 0, 1, sums).relative_error(terms) for sums in (True, False)
+        )
+        factor = round(float(narrow / strict))
         return [spec, replace(spec, tolerance=spec.tolerance * factor)]
 
     def _input(self, name: str, dtype: str) -> Any:

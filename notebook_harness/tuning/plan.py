@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from notebook_harness.checks.evidence import describe_exception
 from notebook_harness.core.function import signature_of
 from notebook_harness.core.inputs import as_array, as_input
 from notebook_harness.cuda import poison
 from notebook_harness.cuda.kernel import Kernel
 from notebook_harness.errors import UsageError, unknown
+from notebook_harness.judging.messages import describe_exception
 from notebook_harness.numerics.floats import PRECISIONS, as_type, dtype_of, is_float
 from notebook_harness.tuning import rules, space
 from notebook_harness.tuning.fingerprint import fingerprint

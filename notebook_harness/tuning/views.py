@@ -4,8 +4,8 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from notebook_harness.checks.evidence import counted
 from notebook_harness.core.summary import MIME_TYPE, Summary
+from notebook_harness.judging.messages import counted
 from notebook_harness.notebook import markup
 from notebook_harness.notebook.markup import Html, join, tag
 from notebook_harness.notebook.output import NotebookOutput

@@ -4,14 +4,12 @@ A part is judged on those inputs alone: a sweep could fail it on values that it 
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from notebook_harness.checks.sample import Sample
-from notebook_harness.checks.trial import Trial
 from notebook_harness.core.case import Case
 from notebook_harness.core.inputs import BATCH, Input
 from notebook_harness.core.layer import Layer, Part
@@ -19,10 +17,12 @@ from notebook_harness.core.result import Finding, Result, Status, Table
 from notebook_harness.core.runner import Runner, named_outputs
 from notebook_harness.core.spec import Spec
 from notebook_harness.cuda import session
+from notebook_harness.judging.batch_axes import resized
+from notebook_harness.judging.point import Point
+from notebook_harness.judging.validation import Validation
 from notebook_harness.numerics.floats import as_type, identical, is_float, wide
 from notebook_harness.numerics.tolerance import Arrays
-
-RunCheck = Callable[[str, Trial], Result]
+from notebook_harness.validation.running import run_check
 
 _WRONG = (Status.FAILED, Status.CRASHED)
 #: What the parts are put through, where that isn't just the check that failed. A wrong output
@@ -52,18 +52,14 @@ class _Verdict:
         return f"{self.part.name}.{self.deeper}" if self.deeper else self.part.name
 
 
-def blame(result: Result, trial: Trial, run_check: RunCheck) -> Result:
+def blame(result: Result, validation: Validation) -> Result:
     """The result with `part` set and a table of the parts, if the layer has parts and the check failed."""
     if not result.status.is_failure or result.informs:
         return result
     innocent = result
     for finding in _telling(result):
         with session.using(log=[]):
-            inquiry = _Inquiry(result, trial, finding, run_check)
-            verdicts = inquiry.verdicts("example")
-            # Gradients are held element by element only on a case called normal, which finds finer faults.
-            if inquiry.is_about_normal_gradients and not any(verdict.guilty for verdict in verdicts):
-                verdicts = inquiry.verdicts("normal")
+            verdicts = _Inquiry(result, validation, finding).verdicts()
         if any(verdict.guilty for verdict in verdicts):
             return _blamed(result, verdicts, finding)
         if verdicts and innocent is result and result.status in _WRONG:
@@ -80,7 +76,8 @@ def _telling(result: Result) -> list[Finding]:
 
 def _table(verdicts: list[_Verdict], finding: Finding) -> Table:
     rows = tuple(
-        (v.part.name, v.part.layer.title(), str(v.status), v.headline * (v.status != Status.PASSED)) for v in verdicts
+        (v.part.name, v.part.layer.title(), str(v.status), "" if v.status == Status.PASSED else v.headline)
+        for v in verdicts
     )
     title = f"Each part, on the inputs that it received in {Case.parse(finding.case, 0)}"
     return Table(title, ("part", "layer", "status", "finding"), rows)
@@ -105,9 +102,9 @@ def _unblamed(result: Result, verdicts: list[_Verdict], finding: Finding) -> Res
     return replace(result, message=message, tables=(_table(verdicts, finding), *result.tables))
 
 
-def _parts_at(runner: Runner, point: Arrays) -> list[Part]:
+def _parts_at(runner: Runner, arrays: Arrays) -> list[Part]:
     try:
-        layer, inputs, keywords = runner.prepare(point)
+        layer, inputs, keywords = runner.prepare(arrays)
         return list(layer.parts(*inputs, **keywords))
     except (Exception, SystemExit):  # the check has reported it already
         return []
@@ -124,40 +121,36 @@ def _is_spoilt(part: Part) -> bool:
 class _Inquiry:
     """The parts of one failing case."""
 
-    def __init__(self, result: Result, trial: Trial, finding: Finding, run_check: RunCheck) -> None:
-        self.result, self.finding, self.run_check = result, finding, run_check
-        case = Case.parse(finding.case, trial.spec.seed)
-        names = trial.spec.variant(case.variant).arguments
+    def __init__(self, result: Result, validation: Validation, finding: Finding) -> None:
+        self.result, self.finding = result, finding
+        case = Case.parse(finding.case, validation.spec.seed)
+        names = validation.spec.variant(case.variant).arguments
         stored = {name: finding.arrays[name] for name in names if name in finding.arrays}  # a pair's aren't drawn
-        self.sample: Sample = trial.sample(case, stored if len(stored) == len(names) else None)
-        self.parts = _parts_at(self.sample.subject, self.sample.point)
+        self.point: Point = validation.point(case, stored if len(stored) == len(names) else None)
+        self.parts = _parts_at(self.point.runner, self.point.arrays)
+        self._batch_size = self.point.batching.size if self.point.batching else 0
         self._by_batch: dict[int, list[Part]] = {}
 
-    @property
-    def is_about_normal_gradients(self) -> bool:
-        return self.sample.case.values == "normal" and "gradient" in self.finding.headline
-
-    def verdicts(self, values: str) -> list[_Verdict]:
-        """`values` is what the parts' case is called. Its arrays are always those that they received."""
+    def verdicts(self) -> list[_Verdict]:
         verdicts: list[_Verdict] = []
         for number, part in enumerate(self.parts):
             if any(verdict.guilty for verdict in verdicts) and _is_spoilt(part):
                 verdicts.append(_Verdict(part, Status.SKIPPED, "an earlier fault has made its inputs non-finite"))
                 continue
             try:
-                verdicts.append(self._judge(number, part, values))
+                verdicts.append(self._judge(number, part))
             except Exception as error:
                 verdicts.append(_Verdict(part, Status.SKIPPED, f"it can't be run alone: {error}", has_reference=False))
         return verdicts
 
-    def _judge(self, number: int, part: Part, values: str) -> _Verdict:
-        check, spec, verdicts = self.result.check, self._spec(number, part, values), []
-        for name in _CHECKS_OF_PARTS.get(check, (check,)) if values == "example" else (check,):
-            trial = Trial(spec)
-            with session.using(log=trial.launches):
-                found = self.run_check(name, trial)
+    def _judge(self, number: int, part: Part) -> _Verdict:
+        check, spec, verdicts = self.result.check, self._spec(number, part), []
+        for name in _CHECKS_OF_PARTS.get(check, (check,)):
+            validation = Validation(spec)
+            with session.using(log=validation.launches):
+                found = run_check(name, validation)
             if self._is_the_same_trouble(found):
-                deeper, detail = blame(found, trial, self.run_check).part, "".join(found.message.split("\n")[1:2])
+                deeper, detail = blame(found, validation).part, "".join(found.message.split("\n")[1:2])
                 return _Verdict(part, found.status, found.headline, True, deeper, detail=detail)
             has_reference = spec.reference is not None or part.layer.independent_reference() is not None
             verdicts.append(_Verdict(part, found.status, found.headline, has_reference=has_reference))
@@ -175,19 +168,19 @@ class _Inquiry:
         """As a strategy's implementation is, whose outputs are then wrong whatever it is held against."""
         if len(self.parts) > 1:
             return False
-        inputs = list(self.sample.inputs.values())
+        inputs = list(self.point.inputs.values())
         try:
             own = named_outputs(part.layer.with_arrays({}).forward(*(x.copy() for x in _arrays(part))))
             pairs = [
                 *zip(_arrays(part), inputs, strict=True),
-                *zip(own.values(), self.sample.outputs.values(), strict=True),
+                *zip(own.values(), self.point.outputs.values(), strict=True),
             ]
         except Exception:
             return False
         return all(identical(mine, theirs) for mine, theirs in pairs)
 
-    def _spec(self, number: int, part: Part, values: str) -> Spec:
-        arrays, size = _arrays(part), self.sample.batch_size or 0
+    def _spec(self, number: int, part: Part) -> Spec:
+        arrays, size = _arrays(part), self._batch_size
         # Another batch size shows which axes of each input follow the batch.
         others = list(itertools.islice(self._other_batches(number), None if self.result.check == "batch" else 1))
         other, alike = others[0] if others else (-1, None)
@@ -198,7 +191,7 @@ class _Inquiry:
             folded = folded or any(here != there and (here, there) != (size, other) for here, there in sizes)
             shape = tuple(BATCH if pair == (size, other) else pair[0] for pair in sizes) if alike else array.shape
             grad = not moved or not identical(array, _arrays(moved)[position])
-            inputs.append(_input(array, shape if len(shape) == array.ndim else array.shape, grad, values))
+            inputs.append(Input(shape if len(shape) == array.ndim else array.shape, grad=grad, example=array))
         # An axis that holds the batch times the heads, say, can't be split without knowing how it was folded.
         batched = not folded and any(BATCH in argument.shape for argument in inputs)
         if not batched:
@@ -209,9 +202,9 @@ class _Inquiry:
             reference=self._reference(number, part),
             dims={BATCH: [size, *dict(others)]} if batched else {},
             batched=batched or self.result.check != "batch",
-            **{option: getattr(self.sample.spec, option) for option in _INHERITED},
+            **{option: getattr(self.point.spec, option) for option in _INHERITED},
         )
-        return replace(spec, case=Case({BATCH: size} if batched else {}, spec.natural_dtype.name, values).id)
+        return replace(spec, case=Case({BATCH: size} if batched else {}, spec.natural_dtype.name, "example").id)
 
     def _counterpart(self, parts: list[Part], number: int) -> Part | None:
         """The same call in another run."""
@@ -222,20 +215,17 @@ class _Inquiry:
 
     def _parts_with(self, batch: int) -> list[Part]:
         """Under another batch size. There are none if the spec doesn't allow it."""
-        sample = self.sample
-        if batch not in self._by_batch:
-            point = dict(sample.point)
-            for name, axes in sample.batch_axes.items():
-                for axis in axes:
-                    point[name] = np.take(point[name], np.arange(batch) % point[name].shape[axis], axis)
-            allowed = BATCH not in sample.case.sizes or sample.spec.allows({**sample.case.sizes, BATCH: batch})
-            self._by_batch[batch] = _parts_at(sample.subject, point) if allowed else []
+        point = self.point
+        if batch not in self._by_batch and point.batching:
+            arrays = point.batching.taken(point.arrays, resized(point.batching.size, batch))
+            allowed = BATCH not in point.case.sizes or point.spec.allows({**point.case.sizes, BATCH: batch})
+            self._by_batch[batch] = _parts_at(point.runner, arrays) if allowed else []
         return self._by_batch[batch]
 
     def _other_batches(self, number: int) -> Iterator[tuple[int, Part]]:
         """Some other batch sizes at which the layer calls this part. At the rest, it needn't work."""
-        if size := self.sample.batch_size:
-            listed = [other for other in self.sample.spec.allowed_sizes.get(BATCH, []) if other < 2 * size]
+        if size := self._batch_size:
+            listed = [other for other in self.point.spec.allowed_sizes.get(BATCH, []) if other < 2 * size]
             halves = (size // 2, size - size // 2, size - size // 2 - 1)
             for other in dict.fromkeys((size + 1, size - 1, *halves, 1, 2, *listed[:8], 2 * size)):
                 if other not in (0, size) and (alike := self._counterpart(self._parts_with(other), number)):
@@ -244,19 +234,19 @@ class _Inquiry:
     @cached_property
     def _moved(self) -> list[Part]:
         """The parts after all that wants a gradient has moved a little. An input that stays put needs none."""
-        sample, rng = self.sample, self.sample.case.rng("blame")
-        fixed = {name for name, argument in sample.spec.arguments.items() if not argument.grad}
-        point = {
+        point, rng = self.point, self.point.case.rng("blame")
+        fixed = {name for name, argument in point.spec.arguments.items() if not argument.grad}
+        arrays = {
             name: as_type(np.asarray(wide(x) * rng.uniform(0.8, 0.9, x.shape) + 0.1 * (wide(x) == 0)), x.dtype)
-            for name, x in sample.point.items()
+            for name, x in point.arrays.items()
             if is_float(x.dtype) and name not in fixed
         }
-        return _parts_at(sample.subject, {**sample.point, **point})
+        return _parts_at(point.runner, {**point.arrays, **arrays})
 
     @cached_property
     def _reference_parts(self) -> list[Part]:
-        given = self.sample.spec.reference is not None and self.sample.expected is not None
-        return _parts_at(self.sample.ruler, self.sample.ruler_point) if given else []
+        reference = self.point.reference if self.point.spec.reference is not None else None
+        return _parts_at(reference.runner, reference.arrays) if reference else []
 
     def _reference(self, number: int, part: Part) -> Layer | None:
         """The part of the same name in the spec's reference, if it takes the same shapes and weights."""
@@ -266,9 +256,3 @@ class _Inquiry:
 
         twin = self._counterpart(self._reference_parts, number)
         return twin.layer if twin and outline(twin) == outline(part) else None
-
-
-def _input(array: np.ndarray, shape: tuple[int | str, ...], grad: bool, values: str) -> Input:
-    if values == "example":
-        return Input(shape, grad=grad, example=array)
-    return Input(shape, array.dtype, make=lambda rng, sizes: array, grad=grad)

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from notebook_harness.checks import progress
-from notebook_harness.checks.trial import Trial
 from notebook_harness.core.case import Case
 from notebook_harness.core.result import Finding, Result, Status
 from notebook_harness.core.spec import Spec
 from notebook_harness.cuda import session
 from notebook_harness.errors import UsageError
+from notebook_harness.judging import progress
+from notebook_harness.judging.backward import backward_at
+from notebook_harness.judging.validation import Validation
 from notebook_harness.notebook import tensors
 from notebook_harness.validation.frames import is_users
 
@@ -29,8 +30,8 @@ class Failure:
     device: str | None = None
 
     def __repr__(self) -> str:
-        return f"{self.check}  {self.finding.status.upper()}  {self.finding}" + f"\n  case: {self.case}" * bool(
-            self.case
+        return f"{self.check}  {self.finding.status.upper()}  {self.finding}" + (
+            f"\n  case: {self.case}" if self.case else ""
         )
 
     @property
@@ -86,7 +87,7 @@ class Failure:
     def _runnable_case(self, spec: Spec) -> str | None:
         """A stored pair, for one, is no case of the sweep."""
         try:
-            Trial(spec.subject.covering(replace(spec, case=self.case)))
+            Validation(spec.subject.covering(replace(spec, case=self.case)))
         except UsageError:
             return spec.case
         return self.case
@@ -95,20 +96,20 @@ class Failure:
         """Where the user's `forward`, or for a wrong gradient their `backward`, returns on this case."""
         if not spec.case:
             return []
-        sample, stops = Trial(spec.subject.covering(spec)).sample(Case.parse(spec.case, spec.seed)), list[_Stop]()
+        point, stops = Validation(spec.subject.covering(spec)).point(Case.parse(spec.case, spec.seed)), list[_Stop]()
         caller = sys._getframe()
 
         def note(frame: FrameType, event: str, _: Any) -> None:
             if event == "return" and is_users(frame.f_code.co_filename) and not _inside_users(frame, caller):
                 stops.append((frame, frame.f_lasti, frame.f_lineno))
 
-        with np.errstate(all="ignore"), session.using(device=self.device):
+        with np.errstate(all="ignore"), session.using(device=self.device, log=[]):
             backward = self.check == "differential" or "gradient" in self.finding.headline
-            arguments = (sample.point, sample.upstream) if backward else (sample.point,)
+            arguments = (point.arrays, backward_at(point).upstream) if backward else (point.arrays,)
             before = sys.getprofile()
             sys.setprofile(note)
             try:
-                (sample.subject.gradients if backward else sample.subject.forward)(*arguments)
+                (point.runner.gradients if backward else point.runner.forward)(*arguments)
             except Exception:  # the diagnosis is still worth raising
                 return []
             finally:

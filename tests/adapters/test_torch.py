@@ -112,7 +112,7 @@ def test_a_function_over_tensors_that_is_not_wrapped_gets_advice():
     assert "nh.from_torch" in nh.validate(lambda x: torch.sin(x), [(2, 3)], checks=["reference"])["reference"].message
 
 
-def test_a_crash_between_sizes_that_work_is_a_crash_and_a_limit_is_not():
+def test_an_exception_on_a_size_is_a_crash_until_dims_declares_it():
     class Positions(torch.nn.Module):
         def __init__(self, squeezes):
             super().__init__()
@@ -123,8 +123,8 @@ def test_a_crash_between_sizes_that_work_is_a_crash_and_a_limit_is_not():
             return x + torch.ones(100, dtype=x.dtype)[: x.shape[1]]
 
     limited, broken = (nh.validate(Positions(s), [("batch", "n")], checks=["reference"]) for s in (False, True))
-    assert limited.ok
-    assert any("outside the layer's domain" in item for item in limited.unverified)
+    assert "declare dims={'n': [1, 3, 8, 19, 31, 32, 33]}" in limited["reference"].message
+    assert nh.validate(Positions(False), [("batch", "n")], dims={"n": range(1, 101)}, checks=["reference"])
     assert broken["reference"].status == "crashed"
     assert "batch=1" in broken["reference"].message
 

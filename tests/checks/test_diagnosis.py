@@ -54,14 +54,14 @@ def test_a_fault_a_few_times_the_stated_size_is_caught(dtype):
     [
         (lambda y: y * (np.arange(9) % 3 > 0), "zero in columns 0, 3, 6 and so on"),
         (lambda y: y + (np.arange(9) > 0)[:, None], "off by a constant +1 in every row but the first"),
-        (lambda y: y / 3, "off by a constant factor of 0.333333 (1/√n) throughout"),
+        (lambda y: y / 3, "off by a constant factor of 0.333333 throughout"),
         (np.transpose, "transposed"),
         (np.flip, "in the wrong order"),
     ],
 )
 def test_patterns_in_words(spoil, words):
     expected = np.random.default_rng(0).standard_normal((9, 9))
-    assert patterns.describe(spoil(expected), expected, spoil(expected) != expected, {"n": 9}) == words
+    assert patterns.describe(spoil(expected), expected, spoil(expected) != expected) == words
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (5,), (1, 4), (3, 1, 4), (2, 3, 4, 5)])

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import notebook_harness as nh
-from notebook_harness.adapters.compile_timing import Race
+from notebook_harness.adapters.torch.compile_timing import Race
 from tests.models.nets import SLOT, Net, batch
 
 

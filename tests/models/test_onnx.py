@@ -129,7 +129,7 @@ def test_a_node_that_nothing_can_run_leaves_the_model_incomplete(tmp_path):
 
 @pytest.mark.parametrize("check", ["reference", "optimization"])
 def test_a_runtime_that_gets_one_operator_wrong_is_traced_to_its_node(tmp_path, monkeypatch, check):
-    from notebook_harness.adapters import onnx as adapter
+    from notebook_harness.adapters.onnx import layer as adapter
 
     def faulty(model, optimised=False, session=adapter.session):
         model = onnx.ModelProto.FromString(model.SerializeToString()) if hasattr(model, "graph") else onnx.load(model)

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import notebook_harness as nh
-from notebook_harness.checks import stopwatch
 from notebook_harness.core.case import Case
 from notebook_harness.core.summary import Summary
 from notebook_harness.cuda import gpu
+from notebook_harness.judging import stopwatch
 from notebook_harness.validation.validate import run
 from tests.cuda.test_gpu import stand_in  # noqa: F401
 

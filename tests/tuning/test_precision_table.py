@@ -5,14 +5,14 @@ import pytest
 
 import notebook_harness as nh
 from notebook_harness.checks import precision
-from notebook_harness.checks.trial import Trial
 from notebook_harness.cuda import session
+from notebook_harness.judging.validation import Validation
 from notebook_harness.numerics.floats import epsilon
 from notebook_harness.numerics.metrics import METRICS
 
 
 def table_of(layer, **options):
-    trial = Trial(nh.Spec(layer, [("batch", 64)], **options))
+    trial = Validation(nh.Spec(layer, [("batch", 64)], **options))
     with session.using(log=trial.launches), np.errstate(all="ignore"):
         (table,) = precision.precision_tables(trial)
     return {row[0]: dict(zip(table.columns, row, strict=True)) for row in table.rows}, trial

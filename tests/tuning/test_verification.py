@@ -76,5 +76,5 @@ def test_a_long_array_widens_the_tolerance_only_if_it_is_summed(scaling):
     x = normal(100_000)
     alone = nh.tune(scaling({"FAULT": [0]}, x, expected={"y": lambda x: 3.0001 * x}))
     assert alone.status[0] == "wrong result"
-    summed = nh.tune(scaling({"FAULT": [0]}, x, expected={"y": lambda x: 3.0001 * x + 1e-9 * x.mean()}))
+    summed = nh.tune(scaling({"FAULT": [0]}, x, expected={"y": lambda x: 3.0001 * x + 1e-4 * x.mean()}))
     assert summed.status[0] == "ok"

@@ -9,10 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
-from notebook_harness.checks import progress
 from notebook_harness.core.case import Case
 from notebook_harness.core.result import Finding, Result, Status
 from notebook_harness.core.summary import Summary
+from notebook_harness.judging import progress
 
 #: The environment variable that names the file.
 VARIABLE = "NOTEBOOK_HARNESS_JOURNAL"

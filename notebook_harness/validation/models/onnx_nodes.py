@@ -2,10 +2,8 @@
 
 import bisect
 import contextlib
-import functools
 import tempfile
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,29 +12,42 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from notebook_harness.adapters import onnx_files
-from notebook_harness.adapters.batching import BatchAxis, Batching, find_axes, one_more, take
-from notebook_harness.adapters.onnx import OnnxGraph, OnnxNode, is_judged, is_random, model_of, reads
-from notebook_harness.checks.evidence import counted, describe_exception
+from notebook_harness.adapters.onnx import files as onnx_files
+from notebook_harness.adapters.onnx.layer import (
+    InSteps,
+    OnnxGraph,
+    OnnxNode,
+    Step,
+    is_judged,
+    is_random,
+    model_of,
+    reads,
+)
 from notebook_harness.core.result import Result, Status
-from notebook_harness.core.runner import named_outputs
+from notebook_harness.core.runner import call_layer, named_outputs
+from notebook_harness.core.spec import input_name
 from notebook_harness.core.summary import PartSummary, Summary
 from notebook_harness.errors import UsageError
-from notebook_harness.numerics.floats import as_type
-from notebook_harness.validation.models import spot_checks, verdict
-from notebook_harness.validation.models.onnx_batch import BatchTrace
+from notebook_harness.judging.batch_axes import BatchAxis, Batching, find_axes, resized
+from notebook_harness.judging.bounds import bound
+from notebook_harness.judging.messages import counted, describe_exception, spoken
+from notebook_harness.judging.results import ResultBuilder
+from notebook_harness.judging.validation import Validation
+from notebook_harness.numerics.floats import epsilon
+from notebook_harness.validation.models import verdict
+from notebook_harness.validation.models.onnx_batch import BatchTrace, refuses_a_larger_batch
+from notebook_harness.validation.models.onnx_opinions import judge_node, node_validation
+from notebook_harness.validation.models.recorded import as_a_part, coarsest, recorded_spec, skipped, validation_of
 from notebook_harness.validation.models.spec import ModelSpec
-from notebook_harness.validation.models.spot import MismatchError, NotApplicableError, Spot, judge, ordinary, widened
+from notebook_harness.validation.running import run_check
 
-#: Another right way to compute a value may be this many times as far from float64 as the plain way is.
-_ROUNDING_MARGIN = 4
 _LONGEST_CAUSE = 300
 
 
 def validate_nodes(spec: ModelSpec, target: str) -> Summary:
     model = onnx_files.load(spec.model)
     walk = _Walk(spec, model, *_runnable_inputs(spec, model))
-    parts = verdict.assign_blame(walk.parts(), spec)
+    parts = verdict.assign_blame(walk.parts(), spec.expect)
     results = [verdict.conclude(check, parts, spec, target, "node") for check in spec.selected_checks]
     if spec.inputs is None:
         drawn = "real inputs: these were drawn (--inputs FILE.npz gives examples)"
@@ -81,37 +92,38 @@ def _runnable_inputs(spec: ModelSpec, model: onnx.ModelProto) -> tuple[dict[str,
 
 
 class _Walk:
-    """Runs the graph a node at a time: in its own types, and beside that in float64."""
+    """Runs the graph a node at a time."""
 
     def __init__(
         self, spec: ModelSpec, model: onnx.ModelProto, inputs: dict[str, np.ndarray], whole: OnnxGraph | str
     ) -> None:
-        self.spec, self.model, self.inputs, self.checks = spec, model, inputs, spec.selected_checks
+        self.spec, self.model, self.inputs, self.whole, self.checks = spec, model, inputs, whole, spec.selected_checks
+        self.options = {name: getattr(spec, name) for name in ("precision", "tolerance", "seed")}
         self.real: dict[str, Any] = {t.name: onnx.numpy_helper.to_array(t) for t in model.graph.initializer} | inputs
-        self.exact: dict[str, Any] = {}
-        self.nodes = list(model.graph.node)
+        self.nodes, self.steps = list(model.graph.node), list[Step]()
         self.outputs = [value.name for value in model.graph.output]
-        self.whole = whole if isinstance(whole, str) else self._spot(whole, inputs, len(self.nodes))
-        if any(map(is_random, self.nodes)):
-            self.whole = "the graph draws random numbers, so no two runs agree"
-        self.batching = self._input_batching()
-        self.trace = None
-        if "batch" in self.checks and isinstance(self.whole, Spot) and isinstance(self.batching, Batching):
-            self.trace = BatchTrace(self.whole, self.batching, list(inputs), self.real)
+        self.is_random = False
+        self.batching, self.trace = self._input_batching(), None
+        if "batch" in self.checks and isinstance(whole, OnnxGraph) and isinstance(self.batching, Batching):
+            self.trace = BatchTrace(self._validation(whole).points[0], self.batching, self.real)
 
-    def _spot(self, layer: OnnxGraph, inputs: dict[str, Any], leaves: int = 1) -> Spot:
-        named = {f"input {name!r}": value for name, value in inputs.items()}
-        return Spot(layer, named, self.spec.seed, self.spec.precision, self.spec.tolerance, leaves=leaves)
+    def _validation(self, graph: OnnxGraph, batching: Batching | None = None) -> Validation:
+        dtype = coarsest(graph, self.inputs, *(x.dtype for x in self.real.values() if is_judged(x) and x.size > 1))
+        return validation_of(recorded_spec(graph, self.inputs, dtype, **self.options), batching, epsilon(dtype))
 
-    def _input_batching(self) -> Batching | NotApplicableError:
+    def _input_batching(self) -> Batching | Result:
         if not self.spec.batched:
-            return NotApplicableError("the model has no batch axis")
+            return skipped("batch", "the model has no batch axis")
         if (symbol := onnx_files.batch_symbol(self.model)) is None:
-            return NotApplicableError("no input has a symbolic batch axis", unverified=True)
-        shapes = [onnx_files.declared_shape(value) or () for value in onnx_files.graph_inputs(self.model)]
-        axes = tuple(tuple(BatchAxis(n) for n, size in enumerate(shape) if size == symbol) for shape in shapes)
-        size = next(x.shape[found[0].axis] for x, found in zip(self.inputs.values(), axes, strict=True) if found)
-        return Batching(size, axes, ()) if size else NotApplicableError("the batch is empty", unverified=True)
+            return skipped("batch", "no input has a symbolic batch axis", unverified=True)
+        shapes = {value.name: onnx_files.declared_shape(value) or () for value in onnx_files.graph_inputs(self.model)}
+        axes = {
+            name: tuple(BatchAxis(n) for n, size in enumerate(shape) if size == symbol)
+            for name, shape in shapes.items()
+        }
+        size = next(self.inputs[name].shape[found[0].index] for name, found in axes.items() if found)
+        named = {input_name(name): found for name, found in axes.items() if found}
+        return Batching(size, named) if size else skipped("batch", "the batch is empty", unverified=True)
 
     def parts(self) -> list[PartSummary]:
         visited = [(node, self._visit(number, node)) for number, node in enumerate(self.nodes)]
@@ -153,16 +165,17 @@ class _Walk:
                 self.real.update(zip(outputs, layer.evaluated.run(list(inputs.values())), strict=True))
             return self._skipped(part, outputs, "ONNX Runtime can't run it", _cause(error))
         seconds, given = time.perf_counter() - start, [self.real[name] for name in outputs]
-        judged = node.op_type != "Constant" and all(map(is_judged, (*inputs.values(), *given))) and not is_random(node)
-        spot = self._spot(layer, inputs)
-        reference = spot.conclude("reference", _reference if judged else _not_judged)
-        results = [reference] * ("reference" in self.checks)
+        self.steps.append(Step(layer, names, outputs))
+        self.is_random |= (random := is_random(node, self.real))
+        judged = inputs and all(map(is_judged, (*inputs.values(), *given))) and not random
+        validation, results = node_validation(layer, inputs, self.options) if judged else None, []
+        if "reference" in self.checks:
+            unjudged = skipped(
+                "reference", "it is random, or works on sequences, strings or narrow floats", bool(inputs) or random
+            )
+            results.append(judge_node(layer, validation, self.options) if validation else unjudged)
         if self.trace:
-            follow = functools.partial(self.trace.follow, layer, names, outputs, spot if judged else None)
-            results.append(spot.conclude("batch", lambda _: follow()))
-        # Where the two sides disagree, the gap is no rounding, and must not widen the whole graph's tolerance.
-        if reference.status == Status.PASSED and isinstance(self.whole, Spot):
-            self._carry_float64(layer, names, outputs)
+            results.append(self.trace.follow(layer, names, outputs, validation))
         shapes = f"{_shapes(list(inputs.values()))} → {_shapes(given)}"
         return replace(part, shapes=shapes, seconds=seconds, results=tuple(results))
 
@@ -170,68 +183,59 @@ class _Walk:
         if self.trace:
             self.trace.lose(outputs)
         result = Result("reference", Status.SKIPPED, f"{reason}: {detail}", unverified=(f"reference: {reason}",))
-        return replace(part, results=(result,) * ("reference" in self.checks))
-
-    def _carry_float64(self, layer: OnnxNode, inputs: list[str], outputs: list[str]) -> None:
-        """Where the evaluator fails or strays to other shapes, the float64 run goes on from the real values."""
-        with contextlib.suppress(Exception):
-            found = layer.evaluated.run([as_type(self.exact.get(name, self.real[name]), np.float64) for name in inputs])
-            self.exact |= {n: y for n, y in zip(outputs, found, strict=True) if y.shape == self.real[n].shape}
-
-    def _rounding(self, name: str) -> float:
-        if name not in self.exact or self.real[name].dtype.kind != "f":
-            return 0.0
-        return _ROUNDING_MARGIN * float(np.abs(ordinary(self.real[name]) - ordinary(self.exact[name])).max(initial=0))
+        return replace(part, results=(result,) if "reference" in self.checks else ())
 
     def _whole_graph(self) -> PartSummary:
-        examiners: dict[str, Callable[[Spot], str]] = {
-            "batch": self._batch,
-            "serialization": self._serialization,
-            "optimization": self._optimization,
-        }
-        checks = [check for check in self.checks if check in examiners]
+        checks = [check for check in self.checks if check != "reference"]
         part = PartSummary("", self.spec.title, _shapes(list(self.inputs.values())))
-        if isinstance(self.whole, str):
-            status = Status.SKIPPED if any(map(is_random, self.nodes)) else Status.INCOMPLETE
-            results = [Result(check, status, self.whole, unverified=(f"{check}: no whole run",)) for check in checks]
-            return replace(part, results=tuple(results))
+        if isinstance(self.whole, str) or self.is_random:
+            why = self.whole if isinstance(self.whole, str) else "the graph draws random numbers, so no two runs agree"
+            status = Status.INCOMPLETE if isinstance(self.whole, str) else Status.SKIPPED
+            return replace(
+                part, results=tuple(Result(c, status, why, unverified=(f"{c}: no whole run",)) for c in checks)
+            )
         start = time.perf_counter()
-        outputs, seconds = self.whole.outputs, time.perf_counter() - start
-        names = [name for name in self.outputs if is_judged(self.real.get(name))]
-        self.whole.rounding = dict(zip(outputs, map(self._rounding, names), strict=False))
-        results = [self.whole.conclude(check, examiners[check]) for check in checks]
-        results = [self._located(r) if r.check == "optimization" and r.status == Status.FAILED else r for r in results]
-        shapes = f"{part.shapes} → {_shapes(list(outputs.values()))}"
-        return replace(part, shapes=shapes, seconds=seconds, results=tuple(results))
+        outputs, seconds = self.whole.forward(**self.inputs), time.perf_counter() - start
+        self.whole.in_steps = InSteps(self.steps, self.real, list(self.inputs), self.outputs)
+        runs = {"batch": self._batch, "serialization": self._serialization, "optimization": self._optimization}
+        results = tuple(as_a_part(runs[check](self.whole)) for check in checks)
+        return replace(part, shapes=f"{part.shapes} → {_shapes(list(outputs))}", seconds=seconds, results=results)
 
-    def _batch(self, spot: Spot) -> str:
-        if isinstance(self.batching, NotApplicableError):
-            raise self.batching
-        size, axes = self.batching.size, dict(zip(spot.inputs, self.batching.inputs, strict=True))
+    def _batch(self, graph: OnnxGraph) -> Result:
+        if isinstance(batching := self.batching, Result):
+            return batching
+        size, point = batching.size, self._validation(graph).points[0]
         try:
-            larger = spot.run({name: take(x, axes[name], size, one_more(size)) for name, x in spot.inputs.items()})
+            larger = point.runner.forward(batching.taken(point.inputs, resized(size, size + 1)))
         except Exception as error:
-            raise MismatchError(f"it runs on a batch of {size}, but not of {size + 1}", _cause(error)) from None
-        outputs = tuple(find_axes(y, larger[name], size) for name, y in spot.outputs.items())
-        if None in outputs:
-            spot.unverified.append("an output's samples can't be told apart")
-        spot.batching = replace(self.batching, outputs=outputs)
-        return spot_checks.batch(spot)
+            return refuses_a_larger_batch(size, error)
+        outputs = tuple(find_axes(y, size, larger[name], size + 1) for name, y in point.outputs.items())
+        return run_check("batch", self._validation(graph, replace(batching, outputs=outputs)))
 
-    def _serialization(self, spot: Spot) -> str:
+    def _held_to(self, graph: OnnxGraph, other: OnnxGraph, check: str, source: str, change: str) -> Result:
+        """Whether another form of a graph gives the same outputs."""
+        builder = ResultBuilder(validation := self._validation(graph), check)
+        with builder.catching(point := validation.point(validation.cases[0])):
+            got = named_outputs(call_layer(other.forward, **self.inputs))
+            for name, y in point.outputs.items():
+                headline = f"{change}, {{subject}} is {{pattern}}"
+                builder.compare(point, spoken(name), got[name], y, bound(point, name).times(2), source, headline)
+        return builder.conclude(f"gives the same outputs {change}", zeros_count=True)
+
+    def _serialization(self, graph: OnnxGraph) -> Result:
         with tempfile.TemporaryDirectory(prefix="nh") as scratch:
             path = Path(scratch) / "model.onnx"
             onnx.save(onnx_files.load(self.spec.model), path, save_as_external_data=True, location="weights")
-            got = named_outputs(OnnxGraph(path, list(self.inputs)).forward(*self.inputs.values()))
-        headline = "after saving and loading, {subject} is {pattern}"
-        spot.compare_outputs(got, spot.outputs, "the original gives", headline, sides=2)
-        return "gives the same outputs after saving and loading"
+            loaded = OnnxGraph(path, list(self.inputs))
+            return self._held_to(graph, loaded, "serialization", "the original gives", "after saving and loading")
 
-    def _optimization(self, spot: Spot) -> str:
-        optimised = OnnxGraph(self.spec.model, list(self.inputs), optimised=True)
-        got = named_outputs(optimised.forward(*self.inputs.values()))
-        spot.compare_outputs(got, spot.outputs, "unoptimised it is", "once optimised, {subject} is {pattern}", sides=2)
-        return "the optimised graph gives the same outputs"
+    def _optimization(self, graph: OnnxGraph) -> Result:
+        result = self._once_optimised(graph, self.spec.model)
+        return self._located(result) if result.status == Status.FAILED else result
+
+    def _once_optimised(self, graph: OnnxGraph, model: Any) -> Result:
+        optimised = OnnxGraph(model, list(self.inputs), optimised=True)
+        return self._held_to(graph, optimised, "optimization", "unoptimised it is", "once optimised")
 
     def _located(self, result: Result) -> Result:
         """Names the last node of the shortest start of the graph that optimising gets wrong."""
@@ -242,36 +246,16 @@ class _Walk:
         return replace(result, part=self._name(number), message=f"{result.message}\n  {where}")
 
     def _wrong_when_optimised(self, last: int) -> bool:
-        assert isinstance(self.whole, Spot)
         needed = {name for node in self.nodes[last + 1 :] for name in reads(node)} | set(self.outputs)
         start = self.nodes[: last + 1]
         live = [name for node in start for name in node.output if name in needed and is_judged(self.real.get(name))]
-        with contextlib.suppress(Exception):
-            model = model_of(self.model, start, self.inputs, live, self.model.graph.initializer)
-            found = OnnxGraph(model, list(self.inputs), optimised=True).run(list(self.inputs.values()))
-            relative = 2 * self.whole.relative
-            return any(
-                judge(name, y, self.real[name], relative, functools.partial(self._rounding, name))[1] is not None
-                for name, y in zip(live, found, strict=True)
-            )
-        return False
+        model = model_of(self.model, start, self.inputs, live, self.model.graph.initializer)
+        graph, written = OnnxGraph(model, list(self.inputs)), {name for node in start for name in node.output}
+        graph.in_steps = InSteps(
+            [s for s in self.steps if written.issuperset(s.writes)], self.real, list(self.inputs), live
+        )
+        return bool(live) and self._once_optimised(graph, model).status == Status.FAILED
 
 
 def _mixes(result: Result) -> bool:
     return result.check == "batch" and result.status.is_failure
-
-
-def _not_judged(spot: Spot) -> str:
-    raise NotApplicableError("it is random, or works on sequences, strings or narrow floats", unverified=True)
-
-
-def _reference(spot: Spot) -> str:
-    if not spot.expected:
-        try:
-            spot.run(widened(spot.inputs), spot.wide_layer)
-        except Exception as error:
-            spot.unverified.append("the reference evaluator can't run it")
-            raise NotApplicableError(f"the reference evaluator can't run it: {_cause(error)}") from None
-    spot.compare_outputs(spot.outputs, spot.expected, "the reference evaluator gives")
-    narrow = [y.dtype for y in spot.expected.values() if y.dtype.kind == "f" and y.dtype != np.float64]
-    return "matches the reference evaluator" + "".join(f", in {dtype}" for dtype in narrow[:1])

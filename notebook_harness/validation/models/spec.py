@@ -33,10 +33,6 @@ def check_allowances(precision: str | None, tolerance: float, seed: int) -> None
         raise UsageError(f"seed must be an integer, 0 or more; got {seed!r}")
 
 
-def allowances(precision: str | None, tolerance: float) -> tuple[str, ...]:
-    return (f"precision {precision}",) * bool(precision) + (f"tolerance × {tolerance:g}",) * (tolerance != 1)
-
-
 @dataclass(frozen=True, eq=False)
 class ModelSpec(WithOptions):
     """A torch model or the path of an ONNX file, its inputs and the options. docs/models.md describes each."""

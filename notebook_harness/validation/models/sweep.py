@@ -1,166 +1,155 @@
-"""The wider sweep of a model's plain layers: drawn values on small inputs, shared by layers that are alike."""
+"""The wider sweep of a model's layers: drawn values on small inputs, shared by layers that are alike."""
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from notebook_harness.adapters.batching import BatchAxis, Batching
-from notebook_harness.checks import progress
-from notebook_harness.core import values
+from notebook_harness.core import sweep
 from notebook_harness.core.case import Case
 from notebook_harness.core.inputs import BATCH, Input, Sizes
 from notebook_harness.core.result import Result, Status
-from notebook_harness.core.spec import Spec
+from notebook_harness.core.runner import attempt
 from notebook_harness.cuda import session
-from notebook_harness.numerics.tolerance import attempt
-from notebook_harness.validation.models.spot import Spot
-from notebook_harness.validation.validate import run
+from notebook_harness.judging import progress
+from notebook_harness.judging.batch_axes import Axes
+from notebook_harness.judging.effort import QUICK
+from notebook_harness.judging.point import Point
+from notebook_harness.judging.validation import Recording, Validation
+from notebook_harness.validation.models.recorded import SMALL, as_a_part
+from notebook_harness.validation.running import run_check
 
 #: Axes are cut to these sizes, which differ so that swapped axes show.
 _SMALL_SIZES = (5, 3, 7, 6, 4)
 _BATCHES = (1, 3)
-#: The full sweep makes about a thousand calls, so it takes layers up to this many weights and input elements.
-_MOST_ELEMENTS = 2**15
-#: A larger layer gets its real inputs' checks again, on these values.
-_VALUES = ("normal", "negative", "scale0.01")
-_MOST_WEIGHTS = 2**24
+#: A plain layer that is too large for the full sweep gets these values, if it has no more weights than this.
+_VALUES, _MOST_WEIGHTS = ("normal", "negative", "scale0.01"), 2**24
+#: A block's parts get every kind of values, so a few are enough for the code that joins them.
+_BLOCK_VALUES = ("normal", "ties", "scale0.01", "scale10", "scale100", "offset+10", "offset+1000")
 _FAULTS = (Status.FAILED, Status.CRASHED)
 
 
 class Sweeps:
-    def __init__(self, examiners: Mapping[str, Callable[[Spot], str]]) -> None:
-        self._examiners = examiners
+    def __init__(self) -> None:
         self._clean: dict[Hashable, tuple[str, dict[str, Result]]] = {}
 
-    def results(self, name: str, spot: Spot, fingerprint: Hashable, checks: Sequence[str]) -> dict[str, Result]:
-        """Only a sweep that found nothing is shared, so no layer is blamed for another's fault."""
-        if not checks:
+    def results(
+        self, name: str, real: Point, fingerprint: Hashable, checks: Sequence[str], plain: bool
+    ) -> dict[str, Result]:
+        """A block, which isn't `plain`, is swept only if it is small. Only a sweep that found nothing is shared, so no
+        layer is blamed for another's fault."""
+        weights = sum(weight.size for weight in real.runner.weights.values())
+        if not checks or (weights > SMALL and not plain):
             return {}
-        if sum(weight.size for weight in spot.weights.values()) > _MOST_WEIGHTS:
+        if weights > _MOST_WEIGHTS:
             why = "it is too large to sweep"
             return {checks[0]: Result(checks[0], Status.SKIPPED, why, notes=(f"{name} is too large to sweep.",))}
-        small = _shrunk(spot)
-        key = (fingerprint, *((x.shape, x.dtype) for x in small.inputs.values()), *checks)
+        small = _shrunk(real)
+        key = (fingerprint, *((x.shape, x.dtype) for x in small.values()), *checks)
         if key in self._clean:
             first, found = self._clean[key]
             return {c: replace(r, message=f"{r.message}, shared with {first}", seconds=0) for c, r in found.items()}
-        size = sum(array.size for array in (*small.inputs.values(), *spot.weights.values()))
-        found = _full(small, checks) if size <= _MOST_ELEMENTS else self._light(small, checks)
+        full = weights + sum(x.size for x in small.values()) <= SMALL
+        with progress.listening(progress.Listener()):  # a crash journal would take these results for the model's
+            found = _swept(real, small, checks, full, plain) if full or plain else {}
         if not any(result.status in _FAULTS for result in found.values()):
             self._clean[key] = name, found
         return found
 
-    def _light(self, small: Spot, checks: Sequence[str]) -> dict[str, Result]:
-        spec, found = Spec(small.source, [_drawn(small, name) for name in small.inputs]), dict[str, Result]()
-        size = small.batching.size if isinstance(small.batching, Batching) else 0
-        for kind in _VALUES:
-            case = Case(
-                dict.fromkeys(spec.size_names, size), (_dtypes(small) or spec.tested_dtypes)[0], kind, seed=small.seed
-            )
-            drawn = small.with_inputs(dict(zip(small.inputs, values.draw_inputs(spec, case).values(), strict=True)))
-            if not drawn.expected or not all(np.isfinite(y).all() for y in drawn.expected.values()):
-                continue  # outside the layer's domain
-            for check in filter(self._examiners.__contains__, checks):
-                if check in found and (found[check].status in _FAULTS or check not in ("reference", "differential")):
-                    continue
-                result = drawn.conclude(check, self._examiners[check])
-                message = f"{result.message}\n  values: {kind}" if result.status in _FAULTS else "3 kinds of values"
-                seconds = result.seconds + (found[check].seconds if check in found else 0)
-                found[check] = replace(result, message=message, seconds=seconds)
-        return found
+
+def _swept(
+    real: Point, small: Mapping[str, np.ndarray], checks: Sequence[str], full: bool, plain: bool
+) -> dict[str, Result]:
+    axes = _batch_axes(real)
+    inputs = {
+        key: _drawn(real, name, small[name], axes.get(name, ()))
+        for key, name in zip(real.spec.keywords, small, strict=True)
+    }
+    spec = replace(real.spec, inputs=inputs, case=None, dims={BATCH: _BATCHES} if axes else {}, batched=bool(axes))
+    if not full:
+        sizes = dict.fromkeys(spec.size_names, _BATCHES[-1])
+        spec = replace(spec, cases=[Case(sizes, real.case.dtype, values).id for values in _VALUES])
+    if full and not plain:
+        spec = replace(spec, cases=[case.id for case in sweep.cases(spec) if case.values in _BLOCK_VALUES])
+    if not any(argument.grad for argument in inputs.values()):  # then the kinds of values are all the same
+        spec = replace(spec, cases=[case.id for case in sweep.cases(spec) if case.values == "normal"])
+    reference = real.copies.reference
+    validation = Validation(
+        spec, recording=None if full else Recording(QUICK, None, reference.eps if reference else None)
+    )
+    validation.run_check, found = run_check if full else None, {}
+    with session.using(log=validation.launches):
+        for check in checks:
+            one_case = not full and check not in ("reference", "differential")
+            if full or check != "layout":
+                result = run_check(check, validation.narrowed(validation.cases[:1]) if one_case else validation)
+                lines = [line for line in result.message.splitlines() if not line.strip().startswith("rerun:")]
+                found[check] = as_a_part(replace(result, message="\n".join(lines)))
+    return found
 
 
 def joined(real: Result | None, swept: Result | None) -> Result | None:
     """One result from those on real and on drawn inputs. A sweep that could compare nothing adds nothing."""
     if swept is None or swept.status not in (Status.PASSED, *_FAULTS):
         if real:
-            return replace(real, notes=swept.notes) if swept and swept.status == Status.SKIPPED else real
+            return (
+                replace(real, notes=(*real.notes, *swept.notes)) if swept and swept.status == Status.SKIPPED else real
+            )
         return swept and Result(swept.check, Status.SKIPPED, swept.message)
-    worst = tuple(sorted(swept.comparisons, key=lambda c: (not c.is_blind, c.ratio))[-1:])
-    drawn = Result(swept.check, swept.status, f"on drawn inputs, {swept.message}", comparisons=worst)
-    drawn = replace(drawn, findings=swept.findings[:1], seconds=swept.seconds + (real.seconds if real else 0))
+    seconds = swept.seconds + (real.seconds if real else 0)
+    drawn = replace(swept, message=f"on drawn inputs, {swept.message}", seconds=seconds, notes=(), unverified=())
     if real is None or (swept.status in _FAULTS and not real.status.is_failure):
         return drawn
     if real.status == Status.SKIPPED:
         return replace(drawn, unverified=real.unverified)
     if real.status == Status.PASSED or swept.status in _FAULTS:
-        return replace(real, message=f"{real.message}\n{drawn.message}", seconds=drawn.seconds)
-    return replace(real, seconds=drawn.seconds)
+        return replace(
+            real, message=f"{real.message}\n{drawn.message}", seconds=seconds, excused=real.excused + swept.excused
+        )
+    return replace(real, seconds=seconds)
 
 
-def _full(small: Spot, checks: Sequence[str]) -> dict[str, Result]:
-    inputs = [_drawn(small, name) for name in small.inputs]
-    batched = any(BATCH in argument.shape for argument in inputs)
-    spec = Spec(
-        small.source,
-        inputs,
-        dims={BATCH: _BATCHES} if batched else {},
-        batched=batched,
-        dtypes=_dtypes(small),
-        precision=small.precision,
-        tolerance=small.tolerance,
-        seed=small.seed,
-        checks=checks,
-        overwrites=[number for number, name in enumerate(small.inputs) if name in small.overwrites],
-    )
-    with progress.listening(progress.Listener()):  # a crash journal would take these results for the model's
-        results = run(spec, session.current().device).results
-    return {r.check: replace(r, message="\n".join(_without_rerun(r.message))) for r in results}
-
-
-def _dtypes(spot: Spot) -> list[str] | None:
-    return [spot.inputs[name].dtype.name for name in spot.variable[:1]] or None
-
-
-def _without_rerun(message: str) -> list[str]:
-    return [line for line in message.splitlines() if not line.strip().startswith("rerun:")]
-
-
-def _batch_axes(spot: Spot) -> dict[str, tuple[BatchAxis, ...]]:
+def _batch_axes(real: Point) -> Mapping[str, Axes]:
     """Empty unless the batch can take any size, along axes of its own."""
-    batching = spot.batching
-    if not isinstance(batching, Batching) or not batching.resizable or batching.opaque:
+    batching = real.recorded_batching
+    if batching is None or not batching.resizable or batching.opaque:
         return {}
-    axes = dict(zip(spot.inputs, batching.inputs, strict=True))
-    unfolded = all(spot.inputs[name].shape[a.axis] == batching.size for name in axes for a in axes[name])
-    return axes if unfolded else {}
+    unfolded = all(
+        real.inputs[name].shape[a.index] == batching.size for name, axes in batching.inputs.items() for a in axes
+    )
+    return batching.inputs if unfolded else {}
 
 
-def _drawn(spot: Spot, name: str) -> Input:
+def _drawn(real: Point, name: str, example: np.ndarray, axes: Axes) -> Input:
     """Integers and masks have rules that can't be guessed, so they keep their real values."""
-    example, axes = spot.inputs[name], [found.axis for found in _batch_axes(spot).get(name, ())]
-    shape = tuple(BATCH if axis in axes else size for axis, size in enumerate(example.shape))
-    if name in spot.variable:
-        return Input(shape, example.dtype if example.dtype != spot.inputs[spot.variable[0]].dtype else None)
+    indices = [axis.index for axis in axes]
+    shape = tuple(BATCH if index in indices else size for index, size in enumerate(example.shape))
+    if real.spec.arguments[name].grad:
+        return Input(shape, example.dtype)
 
     def repeated(_: np.random.Generator, sizes: Sizes) -> np.ndarray:
-        return functools.reduce(lambda x, axis: np.take(x, range(sizes[BATCH]), axis, mode="wrap"), axes, example)
+        return functools.reduce(lambda x, axis: np.take(x, range(sizes[BATCH]), axis, mode="wrap"), indices, example)
 
     return Input(shape, example.dtype, make=repeated, grad=False)
 
 
-def _shrunk(spot: Spot) -> Spot:
+def _shrunk(real: Point) -> dict[str, np.ndarray]:
     """Cuts each size in turn, in every input that has it, and keeps the cuts that the layer accepts."""
-    batch = spot.batching.inputs if isinstance(spot.batching, Batching) else [()] * len(spot.inputs)
-    fixed = {(name, found.axis) for name, axes in zip(spot.inputs, batch, strict=True) for found in axes}
-    inputs, layer = spot.inputs, spot.source.with_arrays({})
+    batch = real.recorded_batching.inputs if real.recorded_batching else {}
+    fixed = {(name, axis.index) for name, axes in batch.items() for axis in axes}
+    inputs, runner = real.inputs, real.runner.unused()
     first = next(iter(inputs))
     for axis, small in zip(reversed(range(inputs[first].ndim)), _SMALL_SIZES, strict=False):
         size = inputs[first].shape[axis]
         if size <= small or (first, axis) in fixed:
             continue
-        cut = {
-            name: x[
-                tuple(
-                    slice(small if n == size and (name, i) not in fixed and (name != first or i == axis) else None)
-                    for i, n in enumerate(x.shape)
-                )
-                or ...
+        cut = {}
+        for name, x in inputs.items():
+            same = [
+                n == size and (name, i) not in fixed and (name != first or i == axis) for i, n in enumerate(x.shape)
             ]
-            for name, x in inputs.items()
-        }
+            cut[name] = x[(*(slice(small if is_cut else None) for is_cut in same), ...)]
         with session.using(log=None):
-            inputs = cut if attempt(functools.partial(spot.run, layer=layer), cut) else inputs
-    return spot.with_inputs({name: np.array(x, order="C") for name, x in inputs.items()})
+            inputs = cut if attempt(runner.forward, cut) else inputs
+    return {name: np.array(x, order="C") for name, x in inputs.items()}

@@ -1,26 +1,54 @@
 """Pairs the calls of two torch models by name, and measures each pair's own and accumulated error."""
 
-import functools
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from notebook_harness.adapters.tensors import to_array
-from notebook_harness.adapters.torch_model import as_arguments, checked_model, float_type, misfit, shapes_of
-from notebook_harness.adapters.torch_parts import Arguments, Call, ModuleCall, RecordingError, record, steady_copy
-from notebook_harness.checks.evidence import counted, describe_exception
+from notebook_harness.adapters.torch.layer import ModuleCall
+from notebook_harness.adapters.torch.model import as_arguments, checked_model, float_type, misfit, shapes_of
+from notebook_harness.adapters.torch.recording import Call, RecordingError, record
+from notebook_harness.adapters.torch.tensors import to_array
+from notebook_harness.core.layer import Layer
 from notebook_harness.core.result import Plot, Result, Series, Status, Table
+from notebook_harness.core.runner import Runner
 from notebook_harness.core.summary import PartSummary
-from notebook_harness.numerics.floats import as_type, epsilon, rms, smallest_normal, wide
+from notebook_harness.judging.bounds import bound
+from notebook_harness.judging.messages import counted, describe_exception, some_of, spoken
+from notebook_harness.judging.results import ResultBuilder
+from notebook_harness.numerics.floats import (
+    as_type,
+    epsilon,
+    is_float,
+    largest,
+    ordinary,
+    rms,
+    scale_of,
+    smallest_normal,
+    wide,
+)
 from notebook_harness.numerics.statistics import absolute_error
 from notebook_harness.validation.models import verdict
-from notebook_harness.validation.models.spot import NotApplicableError, Spot, ordinary, scale_of
+from notebook_harness.validation.models.recorded import (
+    as_a_part,
+    coarsest,
+    is_mask,
+    recorded_spec,
+    skipped,
+    validation_of,
+)
 
+_ROUTER = re.compile("router|gate|gating|moe|expert", re.IGNORECASE)
 CHECK = "compare"
+_NOTES_SHOWN = 3
 _COLUMNS = ("depth", "layer", "class", "own error", "accumulated error", "verdict")
+
+
+#: Of each side, by name.
+_Inputs = tuple[dict[str, np.ndarray], dict[str, np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -34,10 +62,12 @@ class _Pair:
 
 class TwoForms:
     def __init__(self, model: Any, other: Any, inputs: Any, seed: int, precision: str | None, tolerance: float) -> None:
-        self.model, self.other = steady_copy(checked_model(model)), steady_copy(checked_model(other, "other model"))
+        self.model, self.other = checked_model(model), checked_model(other, "other model")
         self.arguments, self.seed = as_arguments(model, inputs, seed), seed
         self.precision, self.tolerance = precision, tolerance
         self.unexercised: list[str] = []
+        self.one_sided: list[str] = []
+        self.notes: list[str] = []
         try:
             self.root = record(self.model, self.arguments.passed_to, seed)
         except RecordingError as error:
@@ -48,7 +78,7 @@ class TwoForms:
         text = f"{forms[0]} against {forms[1]}, on inputs of shape {shapes_of(self.arguments.tensors)}"
         return text.replace("torch.", "")
 
-    def compared(self) -> tuple[Result, tuple[PartSummary, ...]]:
+    def compared(self, known: str | Mapping[str, str]) -> tuple[Result, tuple[PartSummary, ...]]:
         mine, theirs = float_type(self.model), float_type(self.other)
         device = next((p.device for p in self.other.parameters()), None)
         cast = [_cast(x, theirs if theirs and x.dtype == mine else x.dtype).to(device) for x in self.arguments.tensors]
@@ -61,64 +91,106 @@ class TwoForms:
         twins = {call.name: call for call in other_root.family()}
         calls = [call for call in _in_order_of_return(self.root) if call.outputs]
         pairs = {call: self._pair(call, twins[call.name]) for call in calls if call.name in twins}
-        for call, pair in pairs.items():
-            if pair.result.status.is_failure:
-                inner = [pairs[c].result for c in call.family() if c in pairs and pairs[c].result.part]
-                pairs[call] = replace(
-                    pair, result=replace(pair.result, part=inner[0].part if inner else call.path or None)
-                )
+        in_order = [call for call in self.root.family() if call in pairs]
+        parts = [
+            PartSummary(
+                c.path, self._kind(c), f"→ {shapes_of(c.outputs)}", c.depth, twins[c.name].seconds, (pairs[c].result,)
+            )
+            for c in in_order
+        ]
+        parts = verdict.assign_blame(parts, {CHECK: known})
+        pairs |= {
+            call: replace(pairs[call], result=part.results[0]) for call, part in zip(in_order, parts, strict=True)
+        }
         names = {call.name for call in self.root.family()}
         alone = [call.name for call in calls if call not in pairs] + [name for name in twins if name not in names]
-        parts = [
-            PartSummary(c.path, self._kind(c), f"→ {shapes_of(c.outputs)}", c.depth, twins[c.name].seconds, (p.result,))
-            for c in self.root.family()
-            if (p := pairs.get(c))
-        ]
-        return self._conclusion(list(pairs.values()), alone), verdict.without_evidence(parts)
+        result = replace(
+            self._conclusion(list(pairs.values()), alone),
+            excused=verdict.excused_in([(p, p.results[0]) for p in parts]),
+        )
+        return result, verdict.without_evidence(parts)
 
     def _kind(self, call: Call) -> str:
         kinds = dict.fromkeys(type(model.get_submodule(call.path)).__name__ for model in (self.model, self.other))
-        return " → ".join(kinds) + f", call {call.number}" * (call.number > 1)
+        return " → ".join(kinds) + (f", call {call.number}" if call.number > 1 else "")
 
     def _pair(self, call: Call, twin: Call) -> _Pair:
-        accumulated = _relative_error(map(to_array, twin.outputs), map(to_array, call.outputs))
-        if not (call.arguments and twin.arguments and _alike(call.arguments, twin.arguments)):
-            why = "the two sides don't call it with inputs of the same shapes"
-            return _Pair(call, Result(CHECK, Status.SKIPPED, why, unverified=(why,)), np.nan, accumulated)
-        # Both sides get values that both can hold.
-        given = [_cast(x, y.dtype) for x, y in zip(call.arguments.tensors, twin.arguments.tensors, strict=True)]
-        rounded = [x.to(y.dtype) for x, y in zip(given, call.arguments.tensors, strict=True)]
-        mine = self._spot(self.model, call, rounded)
-        theirs = self._spot(self.other, twin, given)
-        own = [np.nan]
-        result = mine.conclude(CHECK, functools.partial(self._examine, theirs=theirs, own=own))
+        shared = _shared_outputs(call, twin)
+        if len(shared) < max(len(call.outputs), len(twin.outputs)):
+            self.one_sided.append(call.name or "the whole model")
+        sides = [to_array(call.outputs[n]) for n in shared], [to_array(twin.outputs[n]) for n in shared.values()]
+        accumulated = _relative_error(sides[1], sides[0])
+        self._note_other_choices(call, *sides)
+        if not shared or (inputs := _same_inputs(call, twin)) is None:
+            why = (
+                "the two sides don't call it with inputs of the same shapes"
+                if shared
+                else "the two sides share no output"
+            )
+            return _Pair(call, skipped(CHECK, why), np.nan, accumulated)
+        assert call.arguments and twin.arguments
+        mine = ModuleCall(self.model.get_submodule(call.path), call.arguments, self.model.training)
+        theirs = ModuleCall(self.other.get_submodule(twin.path), twin.arguments, self.other.training)
+        dtypes = [
+            coarsest(layer, given, *(y.dtype for y in found))
+            for layer, given, found in zip((mine, theirs), inputs, sides, strict=True)
+        ]
+        result, own = self._judge((mine, theirs), inputs, dtypes, shared)
         if not call.children and (changed := _changed_weights(mine, theirs)):
             if result.status.is_failure:
                 result = replace(result, message=f"{result.message}\n  the two sides differ in: {changed}")
             else:
                 self.unexercised.append(f"{call.path or 'the model'} ({changed})")
-        return _Pair(call, result, own[0], accumulated)
+        return _Pair(call, result, own, accumulated)
 
-    def _spot(self, model: torch.nn.Module, call: Call, tensors: list[torch.Tensor]) -> Spot:
-        assert call.arguments is not None
-        layer = ModuleCall(model.get_submodule(call.path), call.arguments)
-        inputs = dict(zip(call.arguments.names, map(to_array, tensors), strict=True))
-        leaves = sum(not inner.children for inner in call.family())
-        return Spot(layer, inputs, self.seed, self.precision, self.tolerance, leaves=leaves)
+    def _judge(
+        self, layers: tuple[Layer, Layer], inputs: _Inputs, dtypes: list[str], shared: dict[int, int]
+    ) -> tuple[Result, float]:
+        """The first side is the point, and its bound is the coarser side's. Also gives the pair's own error."""
+        options = {"precision": self.precision, "tolerance": self.tolerance, "seed": self.seed}
+        validation = validation_of(recorded_spec(layers[0], inputs[0], max(dtypes, key=epsilon), **options))
+        point, builder, own = validation.point(validation.cases[0]), ResultBuilder(validation, CHECK), np.nan
+        with builder.catching(point):
+            other = recorded_spec(layers[1], inputs[1], dtypes[1], **options)
+            got = list(
+                Runner(layers[1], other, self.seed)
+                .forward(dict(zip(other.arguments, inputs[1].values(), strict=True)))
+                .values()
+            )
+            pairs = {name: (got[shared[n]], y) for n, (name, y) in enumerate(point.outputs.items()) if n in shared}
+            own = _relative_error(*zip(*pairs.values(), strict=True))
+            for name, (theirs, expected) in pairs.items():
+                # Beside half precision, float32's own rounding is nothing.
+                limit = bound(point, name).times(2 if dtypes[0] == dtypes[1] else 1)
+                builder.compare(
+                    point, spoken(name), _same_masking(theirs, expected), expected, limit, "the first model gives"
+                )
+        return as_a_part(builder.conclude(f"own error {own:.2g}", zeros_count=True)), own
 
-    def _examine(self, mine: Spot, theirs: Spot, own: list[float]) -> str:
-        mine.arithmetic = max(mine.arithmetic, theirs.arithmetic, key=lambda arithmetic: arithmetic.eps)
-        own[0] = _relative_error(theirs.outputs.values(), mine.outputs.values())
-        if not any(y.size for y in mine.outputs.values()):
-            raise NotApplicableError("its outputs are empty")
-        mine.compare_outputs(theirs.outputs, mine.outputs, "the first model gives", sides=_sides(mine, theirs))
-        return f"own error {own[0]:.2g}"
+    def _note_other_choices(self, call: Call, mine: list[np.ndarray], theirs: list[np.ndarray]) -> None:
+        """Each side has run from the model's inputs, so these may follow from rounding anywhere before."""
+        for a, b in (
+            zip(mine, theirs, strict=True)
+            if not call.children and _ROUTER.search(f"{call.path} {self._kind(call)}")
+            else ()
+        ):
+            if (
+                a.dtype.kind in "iu"
+                and a.shape == b.shape
+                and a.ndim
+                and (moved := (np.sort(a) != np.sort(b)).any(-1)).any()
+            ):
+                dtype = str(float_type(self.other)).removeprefix("torch.")
+                self.notes.append(
+                    f"In {call.name}, {moved.sum()} of {counted(moved.size, 'token')} go to another expert in {dtype}."
+                )
 
     def _conclusion(self, pairs: list[_Pair], alone: list[str]) -> Result:
-        skipped = [pair.call.name or "the whole model" for pair in pairs if pair.result.status == Status.SKIPPED]
+        unjudged = [pair.call.name or "the whole model" for pair in pairs if pair.result.status == Status.SKIPPED]
         gaps = {
             "layers that only one side calls, judged only through their parents": alone,
-            "layers that could not be judged on their own": skipped,
+            "layers that could not be judged on their own": unjudged,
+            "outputs that only one side gives": self.one_sided,
             "weights that differ, but too little to show on these inputs": self.unexercised,
         }
         rows = [(str(depth), *self._cells(pair)) for depth, pair in enumerate(pairs, 1)]
@@ -128,7 +200,8 @@ class TwoForms:
             "no layer could be compared",
             tables=(Table("Relative rms errors, in the order in which the layers return", _COLUMNS, tuple(rows)),),
             plots=_plots(pairs),
-            unverified=tuple(f"{what}: {verdict.some_of(names)}" for what, names in gaps.items() if names),
+            unverified=tuple(f"{what}: {some_of(names)}" for what, names in gaps.items() if names),
+            notes=tuple(self.notes),
         )
         if failing := [pair for pair in pairs if pair.result.status.is_failure]:
             first = failing[0]
@@ -138,7 +211,7 @@ class TwoForms:
             )
             later = [p.result.part for p in failing if p.result.part and p.result.part != first.result.part]
             lines = [f"the first layer beyond its tolerance is {name}: {first.result.message}", errors]
-            lines += [f"also beyond theirs: {verdict.some_of(later)}"] * bool(later)
+            lines += [f"also beyond theirs: {some_of(later)}"] if later else []
             findings = first.result.findings
             return replace(
                 result,
@@ -149,9 +222,11 @@ class TwoForms:
             )
         if passed := sum(pair.result.status == Status.PASSED for pair in pairs):
             at_the_end = f"the error at the output is {pairs[-1].accumulated:.2g} (relative rms)"
-            return replace(
-                result, status=Status.PASSED, message=f"{counted(passed, 'layer')} within tolerance; {at_the_end}"
-            )
+            lines = [f"{counted(passed, 'layer')} within tolerance; {at_the_end}", *self.notes[:_NOTES_SHOWN]]
+            for pair in pairs:
+                if pair.result.status == Status.XFAILED and (pair.result.part or "") == pair.call.path:
+                    lines.append(f"{pair.call.name or 'the model itself'} differs, as is {pair.result.headline}")
+            return replace(result, status=Status.PASSED, message="\n  ".join(lines))
         return result
 
     def _cells(self, pair: _Pair) -> tuple[str, ...]:
@@ -161,20 +236,60 @@ class TwoForms:
         return pair.call.name or "the whole model", self._kind(pair.call), *figures, status
 
 
-def _sides(mine: Spot, theirs: Spot) -> int:
-    """Beside half precision, float32's own rounding is nothing."""
-    dtypes = [{y.dtype for y in spot.outputs.values()} for spot in (mine, theirs)]
-    return 2 if dtypes[0] == dtypes[1] else 1
-
-
 def _in_order_of_return(call: Call) -> Iterator[Call]:
     for child in call.children:
         yield from _in_order_of_return(child)
     yield call
 
 
-def _alike(mine: Arguments, theirs: Arguments) -> bool:
-    return [x.shape for x in mine.tensors] == [x.shape for x in theirs.tensors]
+def _shared_outputs(call: Call, twin: Call) -> dict[int, int]:
+    """From the first side's outputs to the other's, by number. Eager attention gives its weights, and fused doesn't."""
+    theirs = {path: number for number, path in enumerate(twin.output_paths)}
+    found = {number: theirs[path] for number, path in enumerate(call.output_paths) if path in theirs}
+    return (
+        {n: n for n in range(len(call.outputs))}
+        if len(found) < len(call.outputs) == len(twin.outputs) and not found
+        else found
+    )
+
+
+def _same_inputs(call: Call, twin: Call) -> _Inputs | None:
+    """What the first side received, in values that both can hold. A mask of another convention stays each side's own.
+
+    None if they differ in anything else.
+    """
+    if not (call.arguments and twin.arguments and call.arguments.tensors and twin.arguments.tensors):
+        return None
+    mine, theirs = dict(call.arguments.by_name), dict(twin.arguments.by_name)
+    alike = [x.shape for x in mine.values()] == [x.shape for x in theirs.values()]
+    matched = dict(zip(mine, theirs, strict=True)) if alike else {name: name for name in mine if name in theirs}
+    for a, b in list(matched.items()):
+        x, y = mine[a], theirs[b]
+        if (
+            x.shape != y.shape
+            or x.is_floating_point() != y.is_floating_point()
+            or (x.dtype == torch.bool) != (y.dtype == torch.bool)
+        ):
+            del matched[a]
+        else:
+            theirs[b] = _cast(x, y.dtype).to(y.device)
+            mine[a] = _cast(theirs[b], x.dtype).to(x.device)
+    sides = {name: to_array(x) for name, x in mine.items()}, {name: to_array(x) for name, x in theirs.items()}
+    own = [
+        x
+        for side, paired in zip(sides, (set(matched), set(matched.values())), strict=True)
+        for n, x in side.items()
+        if n not in paired
+    ]
+    return sides if matched and all(map(is_mask, own)) else None
+
+
+def _same_masking(got: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """A float type's lowest value stands for minus infinity, whichever type that is."""
+    if got.shape != expected.shape or not (is_float(got.dtype) and is_float(expected.dtype)):
+        return got
+    masked = (wide(got) <= -largest(got.dtype) / 2) & (wide(expected) <= -largest(expected.dtype) / 2)
+    return np.where(masked, wide(expected), wide(got)) if masked.any() else got
 
 
 def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -197,16 +312,16 @@ def _relative_error(got: Iterable[np.ndarray], expected: Iterable[np.ndarray]) -
     return max(errors)
 
 
-def _changed_weights(mine: Spot, theirs: Spot) -> str:
+def _changed_weights(mine: Layer, theirs: Layer) -> str:
     """The weights and buffers of one name that differ by more than rounding."""
-    ours, others = ({**spot.weights, **spot.source.named_state()} for spot in (mine, theirs))
+    ours, others = ({**layer.named_weights(), **layer.named_state()} for layer in (mine, theirs))
     changed = []
     for name in filter(others.__contains__, ours):
         a, b = ours[name], others[name]
         if a.shape == b.shape and a.dtype != b.dtype and a.dtype.kind not in "iub":
             coarse = max(a.dtype, b.dtype, key=lambda dtype: (epsilon(dtype), smallest_normal(dtype)))
             a, b = as_type(a, coarse), as_type(b, coarse)
-        changed += [name] * (not np.array_equal(a, b))
+        changed += [] if np.array_equal(a, b) else [name]
     return ", ".join(changed)
 
 

@@ -2,35 +2,43 @@
 
 from dataclasses import replace
 
-import numpy as np
+import torch
 
-from notebook_harness.adapters.batching import Batching
-from notebook_harness.adapters.torch_model import RecordedModel, as_arguments, checked_model, misfit, shapes_of
-from notebook_harness.adapters.torch_parts import Arguments, Call, ModuleCall, RecordingError
-from notebook_harness.checks import progress
-from notebook_harness.checks.evidence import counted, describe_exception
+from notebook_harness.adapters.torch.layer import ModuleCall
+from notebook_harness.adapters.torch.model import RecordedModel, as_arguments, checked_model, misfit, shapes_of
+from notebook_harness.adapters.torch.recording import Arguments, Call, RecordingError
+from notebook_harness.adapters.torch.tensors import to_array
 from notebook_harness.core.inputs import Input
-from notebook_harness.core.result import Result, Status
+from notebook_harness.core.result import Finding, Result, Status
 from notebook_harness.core.spec import Spec
 from notebook_harness.core.summary import PartSummary, Summary
 from notebook_harness.cuda import session
 from notebook_harness.cuda.faults import KernelError
-from notebook_harness.errors import IncompleteError, unknown
-from notebook_harness.validation.models import spot_checks, verdict
+from notebook_harness.errors import unknown
+from notebook_harness.judging import progress
+from notebook_harness.judging.batch_axes import Batching
+from notebook_harness.judging.messages import counted, describe_exception, some_of
+from notebook_harness.judging.validation import Validation
+from notebook_harness.numerics.floats import EPS64, is_float
+from notebook_harness.validation.models import verdict
+from notebook_harness.validation.models.recorded import (
+    SMALL,
+    as_a_part,
+    coarsest,
+    is_mask,
+    recorded_spec,
+    skipped,
+    validation_of,
+)
 from notebook_harness.validation.models.spec import ModelSpec
-from notebook_harness.validation.models.spot import MismatchError, NotApplicableError, Spot, is_mask
-from notebook_harness.validation.models.spot_gradients import differential
 from notebook_harness.validation.models.sweep import Sweeps, joined
+from notebook_harness.validation.progress_line import showing_progress
+from notebook_harness.validation.running import run_check
 from notebook_harness.validation.validate import run
-from notebook_harness.validation.watching import showing_progress
 
-_EXAMINERS = {
-    "reference": spot_checks.reference,
-    "batch": spot_checks.batch,
-    "serialization": spot_checks.serialization,
-    "differential": differential,
-    "purity": spot_checks.purity,
-}
+_NAN = "it gives NaN for inputs that hold none, and the model's output has NaN too"
+#: The model's verdict says these once, or has no use for them.
+_SAID_OF_THE_MODEL = ("formula:", "gradients: none", "serialization: anything outside")
 _DECLARE = "If the batch lies along another axis, pass batch_axis=. If there is none, pass batched=False."
 
 
@@ -41,7 +49,7 @@ def arguments_of(spec: ModelSpec) -> Arguments:
     if spec.case is not None and spec.case not in paths:
         raise unknown("layer", spec.case, paths[1:])
     if "compile" in spec.selected_checks:
-        from notebook_harness.adapters import compile_timing
+        from notebook_harness.adapters.torch import compile_timing
 
         compile_timing.settings(spec.backends, spec.modes)
     return arguments
@@ -60,7 +68,7 @@ def validate_layers(spec: ModelSpec, target: str) -> Summary:
     chosen = {call for top in tops for call in top.family()}
     inspection = _Inspection(spec, recorded)
     parts = inspection.parts([call for call in recorded.calls if call in chosen]) if inspection.checks else []
-    parts = verdict.assign_blame(parts, spec)
+    parts = verdict.assign_blame(parts, spec.expect)
     results = [verdict.conclude(check, parts, spec, target) for check in inspection.checks]
     if results:
         results[0] = replace(results[0], unverified=(*results[0].unverified, *_gaps(spec, recorded)))
@@ -78,8 +86,8 @@ def validate_layers(spec: ModelSpec, target: str) -> Summary:
 def _gaps(spec: ModelSpec, recorded: RecordedModel) -> list[str]:
     gaps = ["formulas: no independent reference (nh.compare sets one model against another)"]
     if idle := recorded.never_called():
-        gaps.append(f"layers that the forward pass never called: {verdict.some_of(idle)}")
-    return gaps + ["other inputs than the real ones: sweep=False"] * (not spec.sweep)
+        gaps.append(f"layers that the forward pass never called: {some_of(idle)}")
+    return gaps if spec.sweep else [*gaps, "other inputs than the real ones: sweep=False"]
 
 
 def _compiled(spec: ModelSpec, recorded: RecordedModel, call: Call, target: str) -> Result:
@@ -87,7 +95,7 @@ def _compiled(spec: ModelSpec, recorded: RecordedModel, call: Call, target: str)
         return Result("compile", Status.INCOMPLETE, "its arguments can't be copied, so it can't be called again")
     options = {name: getattr(spec, name) for name in ("backends", "modes", "precision", "tolerance", "seed", "batched")}
     inputs = [Input(x.shape, example=x, grad=not (number and is_mask(x))) for number, x in enumerate(call.inputs)]
-    layer = ModuleCall(recorded.module(call), call.arguments)
+    layer = ModuleCall(recorded.module(call), call.arguments, spec.model.training)
     expect = {check: why for check, why in spec.expect.items() if check == "compile" and isinstance(why, str)}
     compiling = Spec(layer, inputs, checks=["compile"], expect=expect, **options)
     result = run(compiling, session.current().device, target)["compile"]
@@ -96,18 +104,19 @@ def _compiled(spec: ModelSpec, recorded: RecordedModel, call: Call, target: str)
 
 class _Inspection:
     def __init__(self, spec: ModelSpec, recorded: RecordedModel) -> None:
-        self.spec, self.recorded, self.sweeps = spec, recorded, Sweeps(_EXAMINERS)
+        self.spec, self.recorded, self.sweeps = spec, recorded, Sweeps()
         self.checks = [check for check in spec.selected_checks if check != "compile"]
-        self.spoils_output = False
         self.no_batching = "" if recorded.batch_size else "the model has no batch axis"
-        self.unresizable: IncompleteError | None = None
+        self.unresizable = ""
+        #: The calls whose float64 copies compute in float64 throughout, as do then those of their parts.
+        self.exact: set[Call | None] = set()
         try:
             if recorded.batch_size:
                 _ = recorded.larger
         except RecordingError as error:
             cause = describe_exception(error.__cause__ or error)[0]
             self.no_batching = "the model doesn't run on a larger batch"
-            self.unresizable = IncompleteError(f"with one more sample in its batch it raises {cause}\n  {_DECLARE}")
+            self.unresizable = f"with one more sample in its batch it raises {cause}\n  {_DECLARE}"
 
     def parts(self, calls: list[Call]) -> list[PartSummary]:
         names, found = [call.name or "the whole model" for call in calls], []
@@ -120,7 +129,7 @@ class _Inspection:
         return found
 
     def _part(self, call: Call) -> PartSummary:
-        kind = type(self.recorded.module(call)).__name__ + f", call {call.number}" * (call.number > 1)
+        kind = type(self.recorded.module(call)).__name__ + (f", call {call.number}" if call.number > 1 else "")
         shapes = f"{shapes_of(call.arguments.tensors) if call.arguments else '?'} → {shapes_of(call.outputs) or 'none'}"
         return PartSummary(call.path, kind, shapes, call.depth, call.seconds, self._results(call))
 
@@ -130,55 +139,65 @@ class _Inspection:
             return tuple(
                 Result(c, Status.SKIPPED, why, unverified=(f"a layer on its own: {why}",)) for c in self.checks
             )
-        names = call.arguments.names
-        spot = Spot(
-            self.recorded.layer(call),
-            dict(zip(names, call.inputs, strict=True)),
-            self.spec.seed,
-            self.spec.precision,
-            self.spec.tolerance,
-            self._batching(call),
-            frozenset(names[number] for number in call.overwrites),
-            leaves=sum(not inner.children for inner in call.family()),
-            padding_rows=self.recorded.padding_rows(call),
-        )
-        launched = len(session.current().log or ())
-        real = {check: self._on_real_inputs(check, spot, call) for check in self.checks if check in _EXAMINERS}
-        idle = {"gpu"} if len(session.current().log or ()) == launched else set()
-        idle |= {"batch"} if self.recorded.mixes_by_design(call) else set()
-        idle |= {"differential"} if spot.padding_rows else set()
+        validation, no_batch = self._validation(call)
+        with session.using(log=validation.launches):
+            real = {check: self._on_real_inputs(check, validation, call, no_batch) for check in self.checks}
+        if (reference := validation.reference) and reference.eps == EPS64:
+            self.exact.add(call)
         swept = {}
-        if self.spec.sweep and not call.children:
-            checks = [check for check in self.checks if check not in idle]
-            swept = self.sweeps.results(call.path, spot, self.recorded.fingerprint(call), checks)
-        return tuple(filter(None, (joined(real.get(check), swept.get(check)) for check in self.checks)))
+        # A bare Sequential has no code of its own.
+        if self.spec.sweep and validation.points and type(self.recorded.module(call)) is not torch.nn.Sequential:
+            checks = [check for check in self.checks if check != "gpu" or validation.launches]
+            fingerprint = self.recorded.fingerprint(call)
+            swept = self.sweeps.results(call.path, validation.points[0], fingerprint, checks, not call.children)
+        if (log := session.current().log) is not None:
+            log += validation.launches
+        return tuple(filter(None, (joined(real[check], swept.get(check)) for check in self.checks)))
 
-    def _batching(self, call: Call) -> Batching | NotApplicableError:
-        if self.no_batching:
-            return NotApplicableError(self.no_batching)
-        if (batching := self.recorded.batching(call)) is None:
-            return NotApplicableError("its samples can't be told apart by its inputs' shapes", unverified=True)
-        return batching if any(batching.inputs) else NotApplicableError("its inputs have no batch axis")
+    def _validation(self, call: Call) -> tuple[Validation, Result | None]:
+        """With the result of `batch`, if that can't be run."""
+        assert call.arguments is not None
+        layer, inputs = (
+            self.recorded.layer(call),
+            dict(zip(call.arguments.by_name, map(to_array, call.arguments.tensors), strict=True)),
+        )
+        batching = self._batching(call)
+        dtype = coarsest(layer, inputs, *(to_array(y).dtype for y in call.outputs))
+        options = {name: getattr(self.spec, name) for name in ("precision", "tolerance", "seed")}
+        spec = recorded_spec(layer, inputs, dtype, batched=isinstance(batching, Batching), **options)
+        large = sum(array.size for array in (*inputs.values(), *layer.named_weights().values())) > SMALL
+        known = EPS64 if large and call.parent in self.exact else None
+        if isinstance(batching, Batching):
+            return validation_of(spec, batching, known), None
+        return validation_of(spec, None, known), batching
 
-    def _on_real_inputs(self, check: str, spot: Spot, call: Call) -> Result:
-        if check == "reference":
-            return spot.conclude(check, lambda spot: self._finite_reference(spot, call))
-        if check != "batch":
-            return spot.conclude(check, _EXAMINERS[check])
+    def _batching(self, call: Call) -> Batching | Result:
         if self.unresizable and call is self.recorded.root:
-            return Result(check, Status.INCOMPLETE, str(self.unresizable))
-        if not self.recorded.mixes_by_design(call):
-            return spot.conclude(check, spot_checks.batch)
-        if not call.children:
-            why = "a batch norm mixes samples by design while the model is in training mode"
-            return Result(check, Status.SKIPPED, why, unverified=(f"batch: {why}",))
-        steady = replace(spot, source=self.recorded.layer(call, running_statistics=True))
-        return steady.conclude(check, spot_checks.batch)
+            return Result("batch", Status.INCOMPLETE, self.unresizable)
+        if self.no_batching:
+            return skipped("batch", self.no_batching)
+        if (batching := self.recorded.batching(call)) is None:
+            return skipped("batch", "its samples can't be told apart by its inputs' shapes", unverified=True)
+        return batching if batching.inputs else skipped("batch", "its inputs have no batch axis")
 
-    def _finite_reference(self, spot: Spot, call: Call) -> str:
+    def _on_real_inputs(self, check: str, validation: Validation, call: Call, no_batch: Result | None) -> Result | None:
+        """Views are left to the sweep, whose inputs are small."""
+        if check == "batch" and no_batch:
+            return no_batch
+        if check == "layout" or (check == "gpu" and not (validation.points and validation.launches)):
+            return None
+        if check == "reference" and self._starts_a_nan(call):
+            return Result(check, Status.FAILED, _NAN, findings=(Finding(Status.FAILED, _NAN),))
+        arrays = (*call.inputs, *map(to_array, call.outputs)) if check == "reference" else ()
+        if arrays and not any(is_float(array.dtype) for array in arrays):
+            return skipped(check, "it does no float arithmetic")
+        with progress.listening(progress.Listener()):  # a crash journal would take this result for the model's
+            result = as_a_part(run_check(check, validation))
+        return replace(
+            result, unverified=tuple(gap for gap in result.unverified if not gap.startswith(_SAID_OF_THE_MODEL))
+        )
+
+    def _starts_a_nan(self, call: Call) -> bool:
         """A NaN inside a model may be masked later. One that reaches the output is blamed on where it began."""
-        gives_nan = any(np.isnan(y).any() for y in spot.outputs.values())
-        self.spoils_output = gives_nan if call is self.recorded.root else self.spoils_output
-        if self.spoils_output and gives_nan and not any(np.isnan(x).any() for x in spot.inputs.values()):
-            raise MismatchError("it gives NaN for inputs that hold none, and the model's output has NaN too")
-        return spot_checks.reference(spot)
+        root, given, found = self.recorded.root.outputs, call.arguments.tensors if call.arguments else [], call.outputs
+        return [any(bool(x.isnan().any()) for x in tensors) for tensors in (root, given, found)] == [True, False, True]

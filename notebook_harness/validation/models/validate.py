@@ -1,16 +1,13 @@
 """`nh.validate_model`."""
 
-import warnings
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from notebook_harness.core import randomness
 from notebook_harness.cuda import session
 from notebook_harness.validation import environment
-from notebook_harness.validation.models.spec import ModelSpec, allowances, need_packages
+from notebook_harness.validation.models.spec import ModelSpec, need_packages
 from notebook_harness.validation.report import Report
+from notebook_harness.validation.running import allowances, isolated
 
 
 def validate_model(model: Any, inputs: Any = None, *, device: str | None = None, **options: Any) -> Report:
@@ -27,7 +24,7 @@ def check_call(spec: ModelSpec) -> None:
     """Raises for a mistake that shows without running the model."""
     if spec.is_onnx:
         need_packages("onnx", "onnxruntime")
-        from notebook_harness.adapters import onnx_files
+        from notebook_harness.adapters.onnx import files as onnx_files
 
         model = onnx_files.load(spec.model)
         if spec.inputs is not None:
@@ -43,7 +40,7 @@ def run_model(spec: ModelSpec, device: str | None = None, target: str = "") -> R
     """`target` is what the command line calls this spec."""
     launches: list[session.LaunchRecord] = []
     using = session.using(device=session.choose_device(device), log=launches)
-    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"), randomness.preserved(), using:
+    with isolated(spec.precision), using:
         if spec.is_onnx:
             need_packages("onnx", "onnxruntime")
             from notebook_harness.validation.models import onnx_nodes
@@ -61,7 +58,7 @@ def run_model(spec: ModelSpec, device: str | None = None, target: str = "") -> R
             device=environment.device_used(launches),
             seed=spec.seed,
             allowances=allowances(spec.precision, spec.tolerance),
-            not_run=(*not_run, *["other layers"] * bool(spec.case)),
+            not_run=(*not_run, "other layers") if spec.case else tuple(not_run),
             versions=environment.versions(with_cuda=bool(launches)) | summary.versions,
             target=target,
         )

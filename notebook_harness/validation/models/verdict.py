@@ -2,39 +2,36 @@
 
 import fnmatch
 import itertools
-import shlex
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from notebook_harness.checks.evidence import counted
-from notebook_harness.core.result import Result, Status
+from notebook_harness.core.result import Excused, Result, Status
 from notebook_harness.core.summary import PartSummary
+from notebook_harness.judging.messages import counted, some_of
+from notebook_harness.judging.validation import rerun_line
 from notebook_harness.validation.models.spec import ModelSpec
 
 _WORST_FIRST = (Status.CRASHED, Status.FAILED, Status.INCOMPLETE, Status.XFAILED)
-_DIAGNOSED, _NAMED = 3, 4
+_DIAGNOSED = 3
+#: By check: a reason, or reasons by layer name or class.
+Expected = Mapping[str, str | Mapping[str, str]]
 
 
 def label(part: PartSummary) -> str:
     return f"{part.name} ({part.kind})" if part.name else f"{part.kind} itself"
 
 
-def some_of(names: Sequence[str]) -> str:
-    distinct = list(dict.fromkeys(names))
-    return ", ".join(distinct[:_NAMED]) + f" and {len(distinct) - _NAMED} more" * (len(distinct) > _NAMED)
-
-
-def assign_blame(parts: Sequence[PartSummary], spec: ModelSpec) -> list[PartSummary]:
+def assign_blame(parts: Sequence[PartSummary], expect: Expected) -> list[PartSummary]:
     """`parts` come in the order of their calls, each before its own. A bad result's `part` then names its cause."""
     done: list[PartSummary] = []
     for part in reversed(parts):
         inner = list(itertools.takewhile(lambda other: other.depth > part.depth, reversed(done)))  # noqa: B023
-        done.append(replace(part, results=tuple(_blamed(result, part, inner, spec) for result in part.results)))
+        done.append(replace(part, results=tuple(_blamed(result, part, inner, expect) for result in part.results)))
     return done[::-1]
 
 
-def _blamed(result: Result, part: PartSummary, inner: list[PartSummary], spec: ModelSpec) -> Result:
+def _blamed(result: Result, part: PartSummary, inner: list[PartSummary], expect: Expected) -> Result:
     if not result.status.is_failure:
         return result
     bad = [r for other in inner for r in other.results if r.status in _WORST_FIRST]
@@ -45,7 +42,7 @@ def _blamed(result: Result, part: PartSummary, inner: list[PartSummary], spec: M
         return replace(
             result, part=cause.part, status=cause.status if cause.status == Status.XFAILED else result.status
         )
-    known = spec.expect.get(result.check, {})
+    known = expect.get(result.check, {})
     for pattern, reason in ({"*": known} if isinstance(known, str) else known).items():
         names = (part.name, part.kind.partition(",")[0])
         if result.status == Status.FAILED and any(fnmatch.fnmatchcase(name, pattern) for name in names):
@@ -73,6 +70,7 @@ def conclude(check: str, parts: Sequence[PartSummary], spec: ModelSpec, target: 
         ),
         notes=tuple(dict.fromkeys(note for _, result in found for note in result.notes)),
         unverified=tuple(f"{item} ({some_of(names)})" for item, names in by_reason.items()),
+        excused=excused_in(found),
         seconds=sum(result.seconds for _, result in found),
     )
     if bad:
@@ -80,13 +78,14 @@ def conclude(check: str, parts: Sequence[PartSummary], spec: ModelSpec, target: 
     if not counts[Status.PASSED]:
         unswept = "no layer launched a kernel" if check == "gpu" and spec.sweep else f"no {noun} was swept for it"
         reason = found[0][1].message if found else unswept
-        required = check in spec.require
-        status = Status.INCOMPLETE if required else Status.SKIPPED
-        return replace(outline, status=status, message="required, but " * required + reason)
+        if check in spec.require:
+            return replace(outline, status=Status.INCOMPLETE, message=f"required, but {reason}")
+        vacuous = any(result.comparisons for _, result in found)
+        return replace(outline, status=Status.INCOMPLETE if vacuous else Status.SKIPPED, message=reason)
     whole = next((r for part, r in found if not part.name and r.status == Status.PASSED), None)
     inner = counts[Status.PASSED] - bool(whole)
-    where = ["the whole model"] * bool(whole) + [counted(inner, noun)] * bool(inner)
-    skipped = f"; {counts[Status.SKIPPED]} skipped" * bool(counts[Status.SKIPPED])
+    where = [words for words in (whole and "the whole model", inner and counted(inner, noun)) if isinstance(words, str)]
+    skipped = f"; {counts[Status.SKIPPED]} skipped" if counts[Status.SKIPPED] else ""
     return replace(outline, message=f"holds for {' and '.join(where)}{skipped}")
 
 
@@ -99,22 +98,25 @@ def _failure(outline: Result, bad: list[tuple[PartSummary, Result]], spec: Model
         own = [pair for pair in affected if (pair[0].name or None) == name]
         part, result = own[0] if own else max(affected, key=lambda pair: pair[0].depth)
         place = label(part) if own else f"{name}, as seen from {part.name or 'the whole model'}"
-        rerun = f"\n  rerun: {_rerun(outline.check, part.name, spec, target)}"
-        paragraphs.append(f"in {place}: {result.message}{rerun}")
+        rerun = rerun_line("validate_model", target, outline.check, "" if spec.is_onnx else part.name, spec.seed)
+        paragraphs.append(f"in {place}: {result.message}\n  rerun: {rerun}")
         findings += [replace(finding, case=name or "the whole model") for finding in result.findings[:1]]
     others = [name or "the model itself" for name in list(culprits)[_DIAGNOSED:]]
-    message = "\n".join(paragraphs[:_DIAGNOSED] + [f"… and in {some_of(others)}"] * bool(others))
+    message = "\n".join(paragraphs[:_DIAGNOSED] + ([f"… and in {some_of(others)}"] if others else []))
     status = next(status for status in _WORST_FIRST if any(result.status == status for _, result in bad))
     return replace(outline, status=status, message=message, part=next(iter(culprits)), findings=tuple(findings))
 
 
-def _rerun(check: str, layer: str, spec: ModelSpec, target: str) -> str:
-    case = "" if spec.is_onnx else layer
-    if target:
-        words = ["notebook-harness", "check", target, "--checks", check, *["--case", case] * bool(case)]
-        return shlex.join(words + ["--seed", str(spec.seed)] * bool(spec.seed))
-    options = [f"checks=[{check!r}]", *[f"case={case!r}"] * bool(case), *[f"seed={spec.seed}"] * bool(spec.seed)]
-    return f"nh.validate_model(..., {', '.join(options)})"
+def excused_in(found: Sequence[tuple[PartSummary, Result]]) -> tuple[Excused, ...]:
+    """One entry for each excuse, naming the layers that used it."""
+    uses: dict[tuple[str, str], list[tuple[str, int]]] = defaultdict(list)
+    for part, result in found:
+        for used in result.excused:
+            uses[used.excuse, used.cause].append((part.name or "the whole model", used.elements))
+    return tuple(
+        Excused(excuse, f"{cause}, in {some_of([name for name, _ in users])}", elements=sum(n for _, n in users))
+        for (excuse, cause), users in uses.items()
+    )
 
 
 def without_evidence(parts: Sequence[PartSummary]) -> tuple[PartSummary, ...]:

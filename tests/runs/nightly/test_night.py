@@ -25,9 +25,9 @@ from tests.runs.processes import snapshot
 #: Wrong only for an input that holds one value, which seed 1 draws in one case.
 RARE = """
 import numpy as np, notebook_harness as nh
-from notebook_harness.checks.trial import Trial
+from notebook_harness.judging.validation import Validation
 one = nh.Spec(np.sin, [("batch",)], seed=1, case="batch=33,float32,normal")
-unlucky = Trial(one).samples[0].point["input 0"][0]
+unlucky = Validation(one).samples[0].point["input 0"][0]
 del one
 def rare(x):
     return np.where({fault}, x + 1, x)

@@ -1,0 +1,1 @@
+"""PyTorch modules and functions as layers. Importing any module here loads torch."""

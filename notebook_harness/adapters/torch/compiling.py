@@ -1,0 +1,254 @@
+"""The `compile` check: the same calls to a layer under `torch.compile`, held to eager's bounds."""
+
+import functools
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from notebook_harness.adapters.torch import compile_timing
+from notebook_harness.adapters.torch.autograd import TorchFunction
+from notebook_harness.adapters.torch.compile_timing import Race, Setting
+from notebook_harness.adapters.torch.layer import TorchModule
+from notebook_harness.adapters.torch.tensors import tensors_in, to_tensor
+from notebook_harness.core.inputs import BATCH
+from notebook_harness.core.layer import Layer
+from notebook_harness.core.result import Finding, Result, Status, Table
+from notebook_harness.core.runner import attempt
+from notebook_harness.core.spec import Spec
+from notebook_harness.errors import IncompleteError, UsageError
+from notebook_harness.judging import domain
+from notebook_harness.judging.backward import backward_at
+from notebook_harness.judging.batch_axes import resized
+from notebook_harness.judging.bounds import bound
+from notebook_harness.judging.compare import Compared, compare
+from notebook_harness.judging.effort import QUICK
+from notebook_harness.judging.messages import counted, describe_exception, spoken
+from notebook_harness.judging.point import Point
+from notebook_harness.judging.results import ResultBuilder
+from notebook_harness.judging.validation import Validation
+from notebook_harness.numerics.floats import identical, rms
+from notebook_harness.numerics.statistics import absolute_error
+from notebook_harness.numerics.tolerance import Arrays
+
+
+def can_compile(layer: Layer) -> bool:
+    return isinstance(layer, TorchModule | TorchFunction)
+
+
+@dataclass
+class _Compiled:
+    """One layer under one setting, on a series of points. The first is judged with its gradients."""
+
+    points: list[Point]
+    setting: Setting
+    compared: list[tuple[Point, Compared]] = field(default_factory=list)
+    #: Seconds of the first call, by phase.
+    first_calls: dict[str, float] = field(default_factory=dict)
+    #: For each point: the graphs that it added, and eager's and the compiled outputs.
+    runs: list[tuple[int, Arrays, Arrays]] = field(default_factory=list)
+    breaks: list[tuple[str, str]] = field(default_factory=list)
+
+    def first_fault(self) -> Finding | None:
+        """Call it under `fresh_compiler`."""
+        first = self.points[0]
+        self.layer = first.runner.source.compiled(self.setting.compile)
+        runner, backward = first.runner.on(self.layer), backward_at(first)
+        for point in self.points:
+            graphs = compile_timing.graphs_compiled()
+            outputs = self._timed("inference", runner.forward, point.arrays)
+            self.runs.append((compile_timing.graphs_compiled() - graphs, point.outputs, outputs))
+            finding = self._judge(point, outputs, point.outputs, point.finest.outputs)
+            if finding and point is not first:
+                shape = next(iter(point.inputs.values())).shape
+                return replace(finding, headline=f"{finding.headline}, for inputs of shape {shape}")
+            if not finding and point is first and backward.gradients:
+                outputs, gradients = self._timed("training", runner.vjp, point.arrays, backward.upstream)
+                finding = self._judge(
+                    point, outputs, backward.training_run[0], point.finest.outputs, " with gradients on"
+                )
+                finding = finding or self._judge(
+                    point, gradients, backward.gradients, backward.finer.gradients if backward.finer else {}
+                )
+            if finding:
+                return finding
+        return None
+
+    def _timed(self, phase: str, call: Callable[..., Any], *arguments: Any) -> Any:
+        start = time.perf_counter()
+        found = call(*arguments)
+        self.first_calls.setdefault(phase, time.perf_counter() - start)
+        self.breaks = compile_timing.graph_breaks()
+        return found
+
+    def _judge(self, point: Point, compiled: Arrays, eager: Arrays, exact: Arrays, remark: str = "") -> Finding | None:
+        """A result that strays from eager's is still right if it is float64's: compiling may keep more digits."""
+        for name, y in eager.items():
+            subject, got, limit = (
+                spoken(name, point.arrays) + remark,
+                compiled.get(name, np.zeros_like(y)),
+                bound(point, name),
+            )
+            if (got.shape, got.dtype) != (y.shape, y.dtype):
+                return Finding(
+                    Status.FAILED, f"{subject} is {got.dtype} {got.shape}, but eager's is {y.dtype} {y.shape}"
+                )
+            label = point.case.id, f"{self.setting}: {subject}"
+            compared = compare(got, y, limit.times(2), *label)
+            if not compared.ok and name in exact and (finer := compare(got, exact[name], limit, *label)).ok:
+                compared = finer
+            self.compared.append((point, compared))
+            if not compared.ok:
+                arrays = {**point.arrays, "got": got, "expected": y, "allowed": np.array(compared.allowed)}
+                details = (compared.worst_element("eager gives"),)
+                return Finding(Status.FAILED, f"{subject} is {compared.pattern()}", details, arrays=arrays)
+        return None
+
+    def races(self) -> Iterator[tuple[str, Race]]:
+        layers = (self.points[0].runner.layer, self.layer)
+        for phase, first_call in self.first_calls.items():
+            eager, compiled = (functools.partial(self._step, layer, phase == "training") for layer in layers)
+            yield phase, compile_timing.race(eager, compiled, first_call)
+
+    @functools.cached_property
+    def _tensors(self) -> list[torch.Tensor]:
+        return [to_tensor(x.copy()).to(self.layer.device) for x in self.points[0].inputs.values()]
+
+    def _step(self, layer: Any, training: bool) -> None:
+        """A bare call, without the harness's conversions."""
+        with torch.set_grad_enabled(training):
+            leaves = [x.detach().requires_grad_(training and x.is_floating_point()) for x in self._tensors]
+            given, keywords = [leaf.clone() for leaf in leaves], self.points[0].spec.keywords
+            returned = layer._call(**dict(zip(keywords, given, strict=True))) if keywords else layer._call(*given)
+            if outputs := [y for y in tensors_in(returned) if y.requires_grad and training]:
+                sources = [x for x in (*leaves, *layer._trainable().values()) if x.requires_grad]
+                torch.autograd.grad(outputs, sources, [torch.ones_like(y) for y in outputs], allow_unused=True)
+
+    def parts(self) -> Iterator[tuple[str, "_Compiled"]]:
+        found, outer = [], self.points[0].spec
+        for point in self.points:
+            layer, inputs, keywords = point.runner.prepare(point.arrays)
+            found.append({part.name: part for part in layer.parts(*inputs, **keywords)})
+        for name, part in found[0].items():
+            options = {option: getattr(outer, option) for option in ("precision", "tolerance", "seed")}
+            validation = Validation(Spec(part.layer, list(part.inputs), batched=False, **options))
+            first = replace(validation.point(validation.cases[0]), effort=QUICK)
+            series = [
+                dict(zip(first.inputs, map(np.asarray, parts[name].inputs), strict=True))
+                for parts in found[1:]
+                if name in parts
+            ]
+            yield name, _Compiled([first, *map(first.with_inputs, series)], self.setting)
+
+
+def _outcome(run: _Compiled, then: Any = None) -> Finding | None:
+    """`then` is called after a clean run, while the compiled code is still there."""
+    try:
+        with compile_timing.fresh_compiler():
+            return run.first_fault() or (then and then())
+    except IncompleteError as error:
+        return Finding(Status.INCOMPLETE, str(error))
+    except Exception as error:
+        headline, *details = [line for line in describe_exception(error) if line.strip()]
+        return Finding(Status.CRASHED, headline, tuple(details))
+
+
+def _smallest_wrong(run: _Compiled, status: Status) -> tuple[str, str] | None:
+    """The deepest sub-module that goes wrong the same way when it alone is compiled, and how."""
+    for name, inner in run.parts():
+        if (finding := _outcome(inner)) and finding.status == status:
+            deeper = _smallest_wrong(inner, status)
+            path = name.partition(" (call ")[0]
+            return (f"{path}.{deeper[0]}", deeper[1]) if deeper else (path, finding.headline)
+    return None
+
+
+def _series(point: Point) -> list[Point]:
+    """The point, then its samples in batches of other sizes. The last shows if torch still recompiles."""
+    if not (batching := point.batching) or not (size := batching.size):
+        return [point]
+    sizes = [
+        n for n in dict.fromkeys(point.spec.allowed_sizes.get(BATCH) or (size + 1, 1, size + 2)) if n not in (0, size)
+    ]
+    allowed = [n for n in sizes if BATCH not in point.case.sizes or point.spec.allows({**point.case.sizes, BATCH: n})]
+    others = [point.with_inputs(batching.taken(point.inputs, resized(size, n))) for n in allowed]
+    return [point, *(other for other in others if attempt(lambda one: one.outputs, other))]
+
+
+def _invariance(first: Arrays, other: Arrays) -> str:
+    """How far the samples that two batches share differ."""
+    gaps = []
+    for name, y in first.items():
+        if y.ndim == other[name].ndim and y.shape != other[name].shape:
+            shared = tuple(slice(min(a, b)) for a, b in zip(y.shape, other[name].shape, strict=True))
+            a, b = y[shared], other[name][shared]
+            gaps.append(0.0 if identical(a, b) else absolute_error(a, b).max() / (rms(a) or 1))
+    return "–" if not gaps else f"{max(gaps):.1e} of the rms" if max(gaps) else "bit for bit"
+
+
+@dataclass
+class _Tables:
+    times: list[tuple[str, ...]] = field(default_factory=list)
+    sizes: list[tuple[str, ...]] = field(default_factory=list)
+    breaks: dict[tuple[str, ...], None] = field(default_factory=dict)
+    gains: list[str] = field(default_factory=list)
+
+    def add(self, run: _Compiled, label: str) -> Finding | None:
+        if not compile_timing.graphs_compiled():
+            return Finding(Status.INCOMPLETE, "torch.compile captured no graph, so only eager code ran")
+        for phase, race in run.races():
+            self.times.append((label, phase, *race.cells))
+            self.gains += [f"speed-up {race.speed_up[1]:.2f} with {label}"] if phase == "inference" else []
+        _, eager, compiled = run.runs[0]
+        for point, (graphs, other_eager, other_compiled) in zip(run.points, run.runs, strict=True):
+            shape = "×".join(map(str, next(iter(point.inputs.values())).shape))
+            moved = _invariance(eager, other_eager), _invariance(compiled, other_compiled)
+            self.sizes.append((label, shape, str(graphs), *moved))
+        return None
+
+    def all(self) -> list[Table]:
+        sizes = ("backend", "first input", "graphs compiled", "eager moves by", "compiled moves by")
+        tables = (
+            Table("Cost and gain", ("backend", "phase", *Race.COLUMNS), tuple(self.times)),
+            Table("Recompiles and batch invariance, over batch sizes in this order", sizes, tuple(self.sizes)),
+            Table("Graph breaks", ("reason", "place"), tuple(self.breaks)),
+        )
+        return [table for table in tables if table.rows]
+
+
+def examine(validation: Validation) -> Result:
+    builder, spec, tables, part = ResultBuilder(validation, "compile"), validation.spec, _Tables(), None
+    try:
+        settings = compile_timing.settings(spec.backends, spec.modes)
+    except UsageError as error:
+        return Result("compile", Status.INCOMPLETE, str(error))
+    points = _first_of_each_dtype(validation)
+    for point, setting in ((point, setting) for point in points.values() for setting in settings):
+        label = f"{setting}, {point.case.dtype}" if len(points) > 1 else str(setting)
+        run = _Compiled(_series(point), setting)
+        finding = _outcome(run, functools.partial(tables.add, run, label))
+        tables.breaks |= dict.fromkeys(run.breaks)
+        for where, compared in run.compared:
+            builder.record(where, compared)
+        if finding:
+            details = finding.details
+            if finding.status != Status.INCOMPLETE and (smallest := _smallest_wrong(run, finding.status)):
+                part = part or smallest[0]
+                details += (f"the smallest sub-module that is wrong when compiled is {smallest[0]}: {smallest[1]}",)
+            headline = f"compiled with {label}, {finding.headline}"
+            builder.findings.append(replace(finding, headline=headline, details=details, kind=headline))
+    builder.tables += tables.all()
+    breaks = counted(len(tables.breaks), "graph break")
+    return replace(builder.conclude(f"compiled results match eager's; {', '.join(tables.gains)}; {breaks}"), part=part)
+
+
+def _first_of_each_dtype(validation: Validation) -> Mapping[str, Point]:
+    """Each case would be compiled anew, so the sweep is left to the other checks."""
+    found: dict[str, Point] = {}
+    for case in validation.cases:
+        if case.dtype not in found and not domain.outside(point := replace(validation.point(case), effort=QUICK)):
+            found[case.dtype] = point
+    return found

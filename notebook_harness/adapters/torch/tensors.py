@@ -1,0 +1,163 @@
+"""Arrays as torch tensors and back. On the CPU the two share their memory."""
+
+import dataclasses
+import math
+import sys
+import types
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+
+from notebook_harness.numerics.floats import dtype_of
+from notebook_harness.numerics.noise import uniform
+
+
+def to_tensor(array: np.ndarray) -> torch.Tensor:
+    if not array.flags.writeable or min(array.strides, default=0) < 0:
+        array = array.copy()
+    if array.dtype.type.__name__ == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def to_array(tensor: torch.Tensor) -> np.ndarray:
+    """A complex tensor gains a last axis, for its two parts."""
+    tensor = (tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()).cpu()
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(dtype_of("bfloat16"))
+    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).numpy(force=True)
+
+
+def tensors_by_path(nest: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], torch.Tensor]]:
+    """Those in tuples, lists, mappings and dataclasses, each with the keys that lead to it. Other objects, such as
+    caches, stay closed."""
+    if isinstance(nest, torch.Tensor):
+        yield path, nest
+        return
+    if isinstance(nest, types.SimpleNamespace):
+        nest = vars(nest)
+    elif dataclasses.is_dataclass(nest) and not isinstance(nest, type | Mapping):
+        nest = {field.name: getattr(nest, field.name, None) for field in dataclasses.fields(nest)}
+    for key, item in (
+        nest.items() if isinstance(nest, Mapping) else enumerate(nest if isinstance(nest, tuple | list) else ())
+    ):
+        yield from tensors_by_path(item, (*path, key))
+
+
+def tensors_in(outputs: Any) -> list[torch.Tensor]:
+    """In order, from a nest such as an LSTM's `(y, (h, c))`. A complex one is given as its two parts."""
+    return [torch.view_as_real(y.resolve_conj()) if y.is_complex() else y for _, y in tensors_by_path(outputs)]
+
+
+def roughened(nest: Any, step: float, rng: np.random.Generator) -> Any:
+    """Each float tensor in a tuple or list times 1 + step·U(−1, 1). So is its gradient."""
+    if type(nest) in (tuple, list):
+        return type(nest)(roughened(item, step, rng) for item in nest)
+    if not (isinstance(nest, torch.Tensor) and nest.is_floating_point() and nest.layout == torch.strided):
+        return nest
+    return nest * torch.as_tensor(1 + step * uniform(tuple(nest.shape), rng)).to(nest)
+
+
+def saving_rounded(step: float) -> AbstractContextManager[None]:
+    """What stock operators save for their backward is rounded to a relative `step`, as a coarser dtype would.
+
+    What an `autograd.Function` saves stays as it is, so a backward of the user's gains nothing by being unstable.
+    """
+
+    def rounded(tensor: torch.Tensor) -> torch.Tensor:
+        by_the_user = sys._getframe(1).f_code.co_filename == torch.autograd.function.__file__
+        if by_the_user or tensor.dtype != torch.float64 or tensor.layout != torch.strided or tensor.is_nested:
+            return tensor
+        bits = 52 + math.floor(math.log2(step))
+        return ((tensor.detach().view(torch.int64) + (1 << bits - 1)) >> bits << bits).view(torch.float64)
+
+    return torch.autograd.graph.saved_tensors_hooks(rounded, lambda tensor: tensor)
+
+
+class Loan:
+    """An array lent to torch, with its strides and its offset into the memory that it views."""
+
+    def __init__(self, array: np.ndarray, device: torch.device) -> None:
+        array = np.asarray(array)
+        root = _root(array)
+        if root is None:
+            root = array = array.copy()
+        self._host = to_tensor(root)
+        self._memory = self._host.to(device)
+        offset = 0 if root is array else (array.ctypes.data - root.ctypes.data) // array.itemsize
+        strides = [stride // array.itemsize for stride in array.strides] if array.size else self._memory.stride()
+        self._geometry = (offset, array.shape, strides)
+        self.is_float = self._host.is_floating_point()
+
+    def tensor(self) -> torch.Tensor:
+        """Not a view in autograd's sense, so it may be written in place."""
+        return self._memory.new_empty(0).set_(self._memory.untyped_storage(), *self._geometry)
+
+    def tracked(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """A leaf to ask gradients of, and the tensor to compute with. Autograd forbids in-place work on a leaf."""
+        leaf = self._memory.new_empty(()).expand(self._geometry[1]).requires_grad_()
+        return leaf, _StandIn.apply(leaf, self)
+
+    def write_back(self) -> None:
+        """What was written on another device shows in the array, as it does on the CPU."""
+        if self._memory is not self._host:
+            self._host.copy_(self._memory)
+
+
+class _StandIn(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, leaf: torch.Tensor, loan: Loan) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        return loan.tensor()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
+        return grad, None
+
+
+def leaves_of_custom_functions(outputs: list[torch.Tensor]) -> set[int]:
+    """The ids of the leaves that get a gradient straight from an `autograd.Function`."""
+    found, seen, nodes = set(), set(), [output.grad_fn for output in outputs]
+    while nodes:
+        if (node := nodes.pop()) is None or node in seen or isinstance(node, _StandIn._backward_cls):
+            continue
+        seen.add(node)
+        nodes += (following := [other for other, _ in node.next_functions])
+        for other in following if isinstance(node, torch.autograd.function.BackwardCFunction) else ():
+            source = other.next_functions[0][0] if isinstance(other, _StandIn._backward_cls) else other
+            found |= {id(source.variable)} if hasattr(source, "variable") else set()
+    return found
+
+
+def seeded(roots: list[tuple[torch.Tensor, Loan]]) -> torch.Tensor:
+    """A scalar whose backward hands each output its upstream gradient.
+
+    Passing those to `torch.autograd.grad` would import SymPy, which takes as long as a whole validation.
+    """
+    with torch.enable_grad():
+        return _Seed.apply([loan.tensor() for _, loan in roots], *(output for output, _ in roots))
+
+
+class _Seed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, upstream: list[torch.Tensor], *outputs: torch.Tensor) -> torch.Tensor:
+        ctx.upstream = upstream
+        return outputs[0].new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return None, *ctx.upstream
+
+
+def _root(array: np.ndarray) -> np.ndarray | None:
+    """The dense array that this one views, or None if torch can't describe the view."""
+    root = array
+    while isinstance(root.base, np.ndarray) and root.base.dtype == array.dtype and array.size:
+        root = root.base
+    expressible = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
+    return (
+        root if expressible and root.flags.writeable and (root.flags.c_contiguous or root.flags.f_contiguous) else None
+    )

@@ -1,0 +1,88 @@
+"""A point with an upstream gradient: the layer's gradients there, and those of a finer backward."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from notebook_harness.core.runner import attempt, weight_name
+from notebook_harness.judging.point import Evaluation, Point
+from notebook_harness.numerics.floats import as_type, is_float, wide
+from notebook_harness.numerics.noise import random_signed
+from notebook_harness.numerics.tolerance import Arrays
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class FinerBackward:
+    """The backward of the layer's float64 copy, or else of the reference. Nothing here has verified it."""
+
+    form: Evaluation
+    gradients: Arrays
+    is_own: bool
+
+
+class Backward:
+    def __init__(self, point: Point, upstream: Arrays | None = None) -> None:
+        self.point, self._kept = point, dict[Callable[..., Any], Any]()
+        rng, outputs = point.case.rng("upstream"), point.outputs.items()
+        #: In float64, but exact in each output's dtype.
+        self.upstream = upstream or {
+            name: wide(as_type(random_signed(y.shape, rng), y.dtype)) for name, y in outputs if is_float(y.dtype)
+        }
+
+    def with_upstream(self, upstream: Arrays) -> "Backward":
+        return Backward(self.point, {**self.upstream, **upstream})
+
+    def once(self, derive: Callable[["Backward"], _T]) -> _T:
+        """`derive(self)`, computed the first time only."""
+        if derive not in self._kept:
+            self._kept[derive] = derive(self)
+        return self._kept[derive]
+
+    @cached_property
+    def targets(self) -> list[str]:
+        """The inputs and weights that should get a gradient."""
+        point, layer = self.point, self.point.runner.source
+        if not (layer.has_backward() and self.upstream):
+            return []
+        frozen = set(map(weight_name, layer.frozen_weights()))
+        wanted = [name for name, argument in point.spec.arguments.items() if argument.grad]
+        wanted += [name for name in point.runner.weights if name not in frozen]
+        return [name for name in wanted if is_float(point.arrays[name].dtype) and point.arrays[name].size]
+
+    @cached_property
+    def training_run(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+        """The outputs of `vjp`, and every gradient that it gives."""
+        return self.point.runner.vjp(self.point.arrays, self.upstream)
+
+    @cached_property
+    def gradients(self) -> dict[str, np.ndarray]:
+        """For those targets that the layer gives one."""
+        found = self.training_run[1] if self.targets else {}
+        return {name: found[name] for name in self.targets if name in found}
+
+    @cached_property
+    def finer(self) -> FinerBackward | None:
+        point = self.point
+        reference = point.finest if point.finest is point.reference else None
+        for form in filter(None, (point.float64_copy, None if reference is point.float64_copy else reference)):
+            if form.runner.source.has_backward():
+                found = attempt(form.runner.gradients, form.arrays, self.upstream)
+                if found and all(name in found and found[name].shape == g.shape for name, g in self.gradients.items()):
+                    is_own = form is point.float64_copy or not point.has_independent_reference
+                    return FinerBackward(form, {name: found[name] for name in self.targets if name in found}, is_own)
+        return None
+
+
+def backward_at(point: Point) -> Backward:
+    """Under the point's own upstream gradient, which the checks share."""
+    return point.once(Backward)
+
+
+def results_at(point: Point) -> dict[str, np.ndarray]:
+    """The outputs, and the gradients by their targets' names."""
+    return {**point.outputs, **backward_at(point).gradients}

@@ -1,0 +1,164 @@
+"""Which cases say nothing about a layer. Only the spec or the reference can decide that; the rest are excuses."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from notebook_harness.core.case import Case
+from notebook_harness.core.inputs import BATCH
+from notebook_harness.core.layer import Refusal
+from notebook_harness.core.runner import attempt, raised_by_layer
+from notebook_harness.cuda import session
+from notebook_harness.cuda.faults import KernelError
+from notebook_harness.errors import IncompleteError
+from notebook_harness.judging import excuses
+from notebook_harness.judging.bounds import bound, least_allowed
+from notebook_harness.judging.compare import compare
+from notebook_harness.judging.point import Point, same_shapes
+from notebook_harness.numerics import floats, tolerance
+from notebook_harness.numerics.floats import all_finite, as_type, is_float, wide
+
+#: No epsilon matters beside inputs with a larger rms.
+_SMALL = 2
+_NUDGE, _STEADY = 2.0**-7, 0.25
+#: Inputs this many times larger, or as large as this, leave an epsilon behind.
+_LOUDER, _LOUDER_IN_HALF, _LOUDEST = 2.0**40, 2.0**8, 2.0**12
+
+
+@dataclass(frozen=True)
+class Dropped:
+    case: Case
+    reason: str
+    #: None where the reference has put the case outside the domain.
+    excuse: excuses.Excuse | None = None
+    #: Whether the case is one that the spec asks for and that has an answer, so that losing it weakens the verdict.
+    is_a_gap: bool = False
+
+
+def outside(point: Point) -> str:
+    """Why the reference has no usable answer here; empty if it has."""
+    if error := point.reference_error:
+        return f"the reference raised {_first_line(error)}" if point.has_independent_reference else ""
+    found = point.reference.outputs.values() if point.reference else ()
+    outputs = [output for output in found if is_float(output.dtype) and output.size]
+    if point.spec.subject.is_recorded and point.case.values == "example":
+        return ""
+    if any(floats.peak(output) > floats.largest(point.case.dtype) for output in outputs):
+        return f"the right answer overflows {point.case.dtype}"
+    if (
+        point.case.values == "example"
+        or all(map(all_finite, outputs))
+        or not all(map(all_finite, point.inputs.values()))
+    ):
+        return ""
+    # NaN and infinity must be matched, as in log(−1) or a causal mask. From extreme values they are more likely
+    # the reference's own overflow.
+    extreme = point.case.values.startswith(("offset", "scale"))
+    if _has_examples(point):  # so no range is known
+        extreme = point.case.values != "normal" or any(np.isnan(output).any() for output in outputs)
+    return "the reference is not finite" if extreme or not any(np.isfinite(y).any() for y in outputs) else ""
+
+
+def is_usable(point: Point) -> bool:
+    """For arrays that a check has made up."""
+    return not (point.reference_error or outside(point))
+
+
+def dropped(point: Point, is_plainest: bool) -> Dropped | None:
+    """The plainest case gets no excuse for an epsilon, so that a fault that is everywhere can't pass for one."""
+    case, asked_for = point.case, point.case.values == "example" or not _has_examples(point)
+    if reason := outside(point):
+        # A layer's own copy gives NaN wherever the layer does, which says nothing of where it should.
+        unexplained = not point.has_independent_reference and case.values == "normal" and "finite" in reason
+        return Dropped(case, reason, is_a_gap=asked_for and (unexplained or point.reference_error is not None))
+    if (error := _own_error(point)) and point.spec.subject.refusal(error) != Refusal.NONE:
+        return Dropped(case, _first_line(error), excuses.REFUSED, asked_for)
+    if error and point.spec.subject.is_recorded and not asked_for and not isinstance(error, KernelError):
+        return Dropped(case, f"on values that its model never gives it, it raised {_first_line(error)}")
+    if not is_plainest and _epsilon_follows_dtype(point):
+        return Dropped(case, "it seems to use its dtype's epsilon; pass reference=", excuses.OWN_EPSILON, asked_for)
+    return None
+
+
+def is_an_accident(point: Point, ran: Sequence[Case]) -> bool:
+    """A stock part that refuses a size between sizes that work, or a batch, was handed the wrong shape."""
+    error, case = _own_error(point), point.case
+    if error is None or case.values != "normal" or point.spec.subject.refusal(error) != Refusal.BY_A_PART:
+        return False
+    others = [other.sizes for other in ran if other.variant == case.variant]
+    return all(
+        any(sizes[name] <= size for sizes in others) and any(sizes[name] >= size for sizes in others)
+        for name, size in case.sizes.items()
+        if name != BATCH
+    )
+
+
+def _own_error(point: Point) -> BaseException | None:
+    """What the layer raises here, if no independent reference vouches for the case."""
+    if point.has_independent_reference or point.reference or not point.spec.subject.may_refuse():
+        return None
+    try:
+        with session.using(case=point.case.id):
+            _ = point.outputs
+    except (Exception, SystemExit) as error:
+        if not raised_by_layer(error):
+            raise
+        return None if isinstance(error, IncompleteError) else error
+    return None
+
+
+def _has_examples(point: Point) -> bool:
+    given = any(argument.example is not None for argument in point.spec.arguments.values())
+    return given or point.spec.subject.is_recorded
+
+
+def _first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".partition("\n")[0]
+
+
+def _epsilon_follows_dtype(point: Point) -> bool:
+    """Whether the layer's float64 copy is another function here, because it adds `finfo(dtype).eps` to something.
+
+    Such a difference, unlike rounding, stays the same at a nearby point. Unlike a fault, it is gone for larger inputs.
+    """
+    if point.has_independent_reference or point.reference is None or point.input_scale > _SMALL:
+        return False
+    with session.using(case=point.case.id):
+        if not point.effort.measures_first or not _runs_alike(point):
+            return False
+        return any(_differs_by_epsilon(point, name) for name, y in point.outputs.items() if is_float(y.dtype))
+
+
+def _runs_alike(point: Point) -> bool:
+    return point.reference is not None and same_shapes(attempt(lambda: point.outputs), point.reference.outputs)
+
+
+def _differs_by_epsilon(point: Point, name: str) -> bool:
+    error, got = _error(point, name), wide(point.outputs[name])
+    if not (np.abs(error) > least_allowed(point, name)).any():
+        return False
+    wrong = compare(point.outputs[name], point.finest.outputs[name], bound(point, name)).ratios() > 1
+    if not (wrong.any() and np.isfinite(error[wrong]).all() and got[wrong].all()):
+        return False
+    near = point.with_inputs(
+        tolerance.nudged(point.inputs, max(_NUDGE, 2 * point.arithmetic.eps), point.case.rng("eps"))
+    )
+    if (
+        not _runs_alike(near)
+        or np.mean((np.abs(_error(near, name) - error) < _STEADY * np.abs(error))[wrong]) < 1 - _STEADY
+    ):
+        return False
+    factor = min(_LOUDER_IN_HALF if "16" in point.case.dtype else _LOUDER, _LOUDEST / (point.input_scale or 1))
+    moving = {n: x for n, x in point.inputs.items() if is_float(x.dtype) and point.spec.arguments[n].grad}
+    loud = point.with_inputs({n: as_type(np.asarray(wide(x) * factor), x.dtype) for n, x in moving.items()})
+    if not (moving and _runs_alike(loud)):
+        return False
+    # Agreeing on nothing but zeros, as after an overflow, clears nobody.
+    allowed = np.asarray(bound(loud, name).first())
+    telling = allowed < np.abs(wide(loud.finest.outputs[name]))
+    return bool(telling[wrong].any() and np.all((np.abs(_error(loud, name)) <= allowed)[wrong]))
+
+
+def _error(point: Point, name: str) -> np.ndarray:
+    return np.asarray(wide(point.outputs[name]) - wide(point.finest.outputs[name]))

@@ -1,0 +1,94 @@
+"""Every allowance beyond the derived bound. docs/tolerances.md prints this table, and a verdict lists those used."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Excuse:
+    name: str
+    #: What it covers. A verdict prints this.
+    cause: str
+    #: How far it goes.
+    cap: str
+
+
+#: How far a bound may be widened by what only the layer itself could show.
+SELF_MEASURED_CAP = 16
+#: The share of an array that may be near jumps which only the layer itself could show.
+SELF_MEASURED_SHARE = 1 / 8
+
+JUMP = Excuse(
+    "jump",
+    "rounding alone could cross a threshold, a kink or a tie",
+    "twice the jump that the reference makes within 16 ulps; with no reference, an eighth of the elements",
+)
+CHOICE = Excuse(
+    "other choice",
+    "rounding alone picks another index, as when a token goes to another expert in half precision",
+    "indices that change in the reference within 16 ulps",
+)
+STEEP = Excuse(
+    "steep stretch",
+    "a saturated result keeps the rounding error of the steep stretch beside it",
+    "the derived bound, at the reference's steepest flip within a quarter of each input",
+)
+CANCELLING = Excuse(
+    "cancelling terms",
+    "a gradient carries the rounding of large terms that cancel, as attention's does on large inputs",
+    "four roundings of upstream gradient × output × input × the square of any steep stretch, "
+    "and only for an error that changes at nearby points; on standard-normal values, only beside such a stretch",
+)
+PARTS = Excuse(
+    "rounded parts",
+    "each part's output is stored rounded, and the reference has no parts to show that",
+    f"{SELF_MEASURED_CAP} times the derived bound",
+)
+SELF_MEASURED = Excuse(
+    "own conditioning",
+    "with nothing finer to run, conditioning is measured on the layer itself",
+    f"{SELF_MEASURED_CAP} times the derived bound, times the inputs' rms over their spread",
+)
+NARROW_SUMS = Excuse(
+    "16-bit sums",
+    "a gradient is one of the sums that torch keeps in half precision",
+    "the derived bound for such sums; never for a backward of your own",
+)
+KINK = Excuse(
+    "kink",
+    "an output on a kink has no derivative to compare",
+    "the gradient lies between the one-sided slopes, or within twice the steeper where several kinks meet",
+)
+NOT_FINITE = Excuse(
+    "not finite",
+    "the reference's outputs or gradient are not finite, or the right gradient nearly overflows",
+    "the elements of that gradient that are not finite",
+)
+REFUSED = Excuse(
+    "refused",
+    "a torch layer refuses a case on purpose",
+    "an assertion, a `ValueError`, its own `TORCH_CHECK` or a stock module's size check",
+)
+OWN_EPSILON = Excuse(
+    "own epsilon",
+    "the layer adds its dtype's epsilon, so its float64 copy is another function",
+    "cases with small inputs, where the difference is smooth and goes when the inputs grow",
+)
+QUIRK = Excuse(
+    "stock quirk", "a stock torch module breaks a check by design", "the check runs with that module neutralised"
+)
+SHIFTED_DRAWS = Excuse(
+    "shifted draws",
+    "how many random numbers the layer draws depends on the other samples",
+    "new neighbours after which its generators stand elsewhere",
+)
+STORED_DIGITS = Excuse(
+    "stored digits", "a pair's outputs are typed with few decimals", "half a unit in the last of 3 to 12 decimals"
+)
+
+EXCUSES = tuple(value for value in list(globals().values()) if isinstance(value, Excuse))
+
+
+def table() -> str:
+    """In Markdown."""
+    rows = (f"| {excuse.name} | {excuse.cause} | {excuse.cap} |" for excuse in EXCUSES)
+    return "\n".join(("| excuse | when | cap |", "|---|---|---|", *rows))
