@@ -11,6 +11,7 @@ import torch
 
 from notebook_harness.adapters.torch.tensors import to_array, to_tensor
 from notebook_harness.core.runner import snapshot
+from notebook_harness.judging.backward import backward_at
 from notebook_harness.judging.validation import Validation
 from notebook_harness.numerics.floats import as_type, is_float, wide
 
@@ -19,10 +20,10 @@ _GRADCHECK_LIMIT = 8000
 _OPERATORS = itertools.count()
 
 
-def _plain_sample(spec):
+def _plain_point(spec):
     """The spec's first case. Weights that start as ones or zeros are random, which only helps the peers."""
-    trial = Validation(spec)
-    return trial.sample(trial.cases[0])
+    validation = Validation(spec)
+    return validation.point(validation.cases[0])
 
 
 def _accepts(test):
@@ -33,44 +34,44 @@ def _accepts(test):
         return False
 
 
-def _pairs(sample):
+def _pairs(point):
     """Outputs beside those of the reference or the float64 copy, and gradients too if the reference has a backward."""
-    found = [(sample.outputs[name], y) for name, y in sample.expected.items()]
-    if sample.oracle.independent and sample.ruler.layer.has_backward() and sample.targets:
-        expected = sample.ruler.gradients(sample.ruler_point, sample.upstream)
-        found += [(sample.gradients[name], expected[name]) for name in sample.targets]
+    found = [(point.outputs[name], y) for name, y in point.reference.outputs.items()]
+    if point.has_independent_reference and point.reference.runner.source.has_backward() and backward_at(point).targets:
+        expected = point.reference.runner.gradients(point.reference.arrays, backward_at(point).upstream)
+        found += [(backward_at(point).gradients[name], expected[name]) for name in backward_at(point).targets]
     return found
 
 
 def assert_close(spec):
-    if (sample := _plain_sample(spec)).expected is None:
+    if (point := _plain_point(spec)).reference is None:
         return None
 
     def test():
-        for got, expected in _pairs(sample):
-            torch.testing.assert_close(to_tensor(got), to_tensor(as_type(expected, sample.case.dtype)))
+        for got, expected in _pairs(point):
+            torch.testing.assert_close(to_tensor(got), to_tensor(as_type(expected, point.case.dtype)))
 
     return _accepts(test)
 
 
 def allclose(spec):
-    if (sample := _plain_sample(spec)).expected is None:
+    if (point := _plain_point(spec)).reference is None:
         return None
-    return _accepts(lambda: all(np.allclose(wide(a), wide(b), rtol=1e-2, atol=1e-2) for a, b in _pairs(sample)))
+    return _accepts(lambda: all(np.allclose(wide(a), wide(b), rtol=1e-2, atol=1e-2) for a, b in _pairs(point)))
 
 
 def gradcheck(spec, fast=False):
     """In float64, as its documentation asks; in the layer's own dtype if the layer refuses that."""
     if not spec.subject.has_backward():
         return None
-    sample = _plain_sample(spec)
-    runner, point = sample.subject, sample.point
+    point = _plain_point(spec)
+    runner, arrays = point.runner, point.arrays
     wide_runner = type(runner)(runner.layer.astype(np.float64), spec, spec.seed)
-    wide_point = {name: as_type(x, np.float64) for name, x in point.items()}
+    wide_point = {name: as_type(x, np.float64) for name, x in arrays.items()}
     if _accepts(lambda: wide_runner.forward(wide_point)):
-        runner, point = wide_runner, wide_point
-    targets = sample.targets
-    if sum(point[name].size for name in targets) > _GRADCHECK_LIMIT:
+        runner, arrays = wide_runner, wide_point
+    targets = backward_at(point).targets
+    if sum(arrays[name].size for name in targets) > _GRADCHECK_LIMIT:
         return None
 
     class Bridge(torch.autograd.Function):
@@ -78,7 +79,7 @@ def gradcheck(spec, fast=False):
 
         @staticmethod
         def forward(ctx, *tensors):
-            ctx.point = {**point, **dict(zip(targets, map(to_array, tensors), strict=True))}
+            ctx.point = {**arrays, **dict(zip(targets, map(to_array, tensors), strict=True))}
             ctx.point |= {name: ctx.point[name].view() for name in runner.weights}
             outputs = snapshot(runner.live_forward(ctx.point))
             ctx.names = [name for name, y in outputs.items() if is_float(y.dtype)]
@@ -89,7 +90,7 @@ def gradcheck(spec, fast=False):
             found = runner.live_vjp(ctx.point)[1](dict(zip(ctx.names, map(to_array, grads), strict=True)))
             return tuple(to_tensor(found[name].copy()) if name in found else None for name in targets)
 
-    inputs = [to_tensor(point[name].copy()).requires_grad_() for name in targets]
+    inputs = [to_tensor(arrays[name].copy()).requires_grad_() for name in targets]
     return _accepts(lambda: torch.autograd.gradcheck(Bridge.apply, inputs, fast_mode=fast))
 
 
@@ -105,7 +106,7 @@ def opcheck(spec):
         lambda ctx, grad: backward(grad, *ctx.saved_tensors),
         setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
     )
-    (x,) = _plain_sample(spec).inputs.values()
+    (x,) = _plain_point(spec).inputs.values()
     return _accepts(lambda: torch.library.opcheck(operator, (to_tensor(x.copy()).requires_grad_(),)))
 
 

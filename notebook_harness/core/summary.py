@@ -87,17 +87,18 @@ class Summary:
         return [f"{result.check}, {used}" for result in self.results for used in result.excused]
 
     def explained_by(self, result: Result) -> Result | None:
-        """The `gpu` result, if all that another check found are kernel faults that it reports too.
+        """The result that tells all that this one found: `gpu` for kernel faults, the first for a compile error.
 
-        A faulty launch stops every check that makes it, and is worth reading about once.
+        Either stops every check that makes the launch, and is worth reading about once.
         """
-        gpu = next((other for other in self.failures if other.check == "gpu" and other is not result), None)
         kinds = {finding.kind for finding in result.findings}
-        return (
-            gpu
-            if gpu and result.status == Status.FAILED and kinds and kinds <= {f.kind for f in gpu.findings}
-            else None
+        uncompiled = all("CompileError" in kind for kind in kinds)
+        homes = (
+            other for other in self.failures if (uncompiled or other.check == "gpu") and other.status == result.status
         )
+        home = next((other for other in homes if kinds <= {finding.kind for finding in other.findings}), None)
+        told = kinds and home is not result and (uncompiled or result.status == Status.FAILED)
+        return home if told else None
 
     def to_json(self) -> dict[str, Any]:
         """Strict JSON: non-finite numbers are the strings "nan", "inf" and "-inf"."""

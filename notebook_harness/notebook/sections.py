@@ -72,8 +72,9 @@ def _overview(summary: Summary, linked: bool) -> Html:
     gaps = [item for item in summary.unverified if item.removesuffix(": not run") not in summary.not_run]
     gaps += [f"{', '.join(summary.not_run)}: not run"] * bool(summary.not_run)
     unverified = [tag("p", tag("b", "Unverified")), markup.bullets(gaps)] if gaps else []
+    excused = [tag("p", tag("b", "Excused")), markup.bullets(summary.excused)] if summary.excused else []
     verdict = banner(summary.verdict, summary.ok, layer_verdict(summary)[1])
-    return join([verdict, markup.table(("check", "status", "finding"), rows), *unverified])
+    return join([verdict, markup.table(("check", "status", "finding"), rows), *excused, *unverified])
 
 
 def _diagnosis(result: Result) -> Html:
@@ -284,6 +285,8 @@ def _case_table(cases: Sequence[tuple[int, Comparison]], caption: str = "") -> H
             else badge(Status.PASSED if comparison.ok else Status.FAILED)
         )
         caught = "–" if sensitivity is None else f"{sensitivity:.0e}" if sensitivity else "any change"
+        # With no figure for one element, the bound was never measured, and a miss could have widened it.
+        caught = f"≥ {caught}" if sensitivity and comparison.element_sensitivity is None else caught
         figures = (f"{value:.2g}" for value in (worst.error, worst.allowed, worst.ratio)) if worst else "–––"
         rows.append((number, _spoken_case(comparison.case), verdict, comparison.subject, *figures, caught))
     return markup.table(_CASE_COLUMNS, rows, caption)

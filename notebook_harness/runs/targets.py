@@ -15,14 +15,14 @@ from pathlib import Path
 
 from notebook_harness.core.spec import Spec
 from notebook_harness.errors import UsageError, unknown
+from notebook_harness.judging.messages import describe_exception
+from notebook_harness.judging.validation import Validation
 from notebook_harness.notebook.markup import printable
 from notebook_harness.runs import imports
 from notebook_harness.runs.collecting import collect
-from notebook_harness.judging.messages import describe_exception
-from notebook_harness.judging.validation import Validation
 from notebook_harness.validation.models.spec import ModelSpec
 from notebook_harness.validation.models.validate import check_call
-from notebook_harness.validation.validate import selected_checks
+from notebook_harness.validation.summarising import selected_checks
 
 _FILE = re.compile(r"(.*?\.py)(?::(.*))?", re.DOTALL)
 _ONNX = re.compile(r"(.*?\.onnx)(?::(.+))?", re.DOTALL | re.IGNORECASE)

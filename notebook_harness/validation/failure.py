@@ -17,6 +17,8 @@ from notebook_harness.judging.backward import backward_at
 from notebook_harness.judging.validation import Validation
 from notebook_harness.notebook import tensors
 from notebook_harness.validation.frames import is_users
+from notebook_harness.validation.staleness import refuse_stale
+from notebook_harness.validation.summarising import summarise
 
 #: A frame, with the instruction and the line that it had reached.
 _Stop = tuple[FrameType, int, int]
@@ -67,16 +69,15 @@ class Failure:
         An exception of the layer's, or a kernel's fault, is raised as it was. After a wrong answer, the AssertionError
         comes from the line that returned it, with that function's variables intact.
         """
-        from notebook_harness.validation.validate import run
-
         __tracebackhide__ = True
         if self.spec is None:
             raise UsageError(
                 "a report that was loaded from a file, or of a whole model, can't rerun: use its rerun line"
             )
+        refuse_stale(self.spec, "Make the spec and validate it again, then rerun a failure of that report.")
         spec = replace(self.spec, checks=[self.check], require=(), expect={}, case=self._runnable_case(self.spec))
         with progress.listening(catcher := _Catcher()):
-            result = run(spec, self.device)[self.check]
+            (result,) = summarise(spec, self.device).results
         if not result.status.is_failure:
             return result
         if catcher.errors and (self.finding.status == Status.CRASHED or self.got is None):

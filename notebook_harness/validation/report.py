@@ -79,6 +79,7 @@ class Report:
         others = [result for result in self.results if not result.status.is_failure]
         lines = [self.summary.verdict, *map(self._paragraph, (*self.failures, *others))]
         lines += [f"device: {self.summary.device}"] * bool(self.summary.device)
+        lines += [f"excused: {item}" for item in self.summary.excused]
         return printable("\n".join(lines + [f"unverified: {item}" for item in self.unverified]))
 
     __repr__ = __str__

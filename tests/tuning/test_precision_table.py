@@ -4,18 +4,18 @@ import numpy as np
 import pytest
 
 import notebook_harness as nh
-from notebook_harness.checks import precision
 from notebook_harness.cuda import session
+from notebook_harness.judging import precision_table as precision
 from notebook_harness.judging.validation import Validation
 from notebook_harness.numerics.floats import epsilon
 from notebook_harness.numerics.metrics import METRICS
 
 
 def table_of(layer, **options):
-    trial = Validation(nh.Spec(layer, [("batch", 64)], **options))
-    with session.using(log=trial.launches), np.errstate(all="ignore"):
-        (table,) = precision.precision_tables(trial)
-    return {row[0]: dict(zip(table.columns, row, strict=True)) for row in table.rows}, trial
+    validation = Validation(nh.Spec(layer, [("batch", 64)], **options))
+    with session.using(log=validation.launches), np.errstate(all="ignore"):
+        (table,) = precision.precision_tables(validation)
+    return {row[0]: dict(zip(table.columns, row, strict=True)) for row in table.rows}, validation
 
 
 def test_each_dtype_has_its_own_error_in_every_metric():
@@ -55,11 +55,11 @@ def test_a_refusal_is_a_row_and_no_logged_fault():
         copy(y, x, block=x.size)
         return y
 
-    rows, trial = table_of(layer)
+    rows, validation = table_of(layer)
     assert rows["float64"]["note"] == "refused: no doubles"
     assert rows["float32"]["note"] == "the baseline"
     assert rows["float16"]["note"].startswith("refused: out")
-    assert [launch.faults for launch in trial.launches] == [()]
+    assert [launch.faults for launch in validation.launches] == [()]
 
 
 def test_code_that_ignores_the_dtype_never_gets_a_narrower_array():

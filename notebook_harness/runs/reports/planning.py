@@ -16,7 +16,7 @@ from notebook_harness.runs.process.limits import Limits
 from notebook_harness.runs.process.sandbox import DiedError, Sandbox
 from notebook_harness.runs.reports.execution import Job
 from notebook_harness.runs.request import Request
-from notebook_harness.validation.validate import selected_checks
+from notebook_harness.validation.summarising import selected_checks
 
 INDEX = "index"
 

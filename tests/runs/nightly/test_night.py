@@ -27,7 +27,7 @@ RARE = """
 import numpy as np, notebook_harness as nh
 from notebook_harness.judging.validation import Validation
 one = nh.Spec(np.sin, [("batch",)], seed=1, case="batch=33,float32,normal")
-unlucky = Validation(one).samples[0].point["input 0"][0]
+unlucky = Validation(one).points[0].arrays["input 0"][0]
 del one
 def rare(x):
     return np.where({fault}, x + 1, x)

@@ -1,0 +1,58 @@
+"""Runs a spec's checks, and gathers what they find."""
+
+from notebook_harness.checks import CHECKS
+from notebook_harness.core.spec import Spec
+from notebook_harness.core.summary import Summary
+from notebook_harness.cuda import session
+from notebook_harness.errors import UsageError, unknown
+from notebook_harness.judging import progress
+from notebook_harness.judging.validation import Validation
+from notebook_harness.validation import environment
+from notebook_harness.validation.blame import blame
+from notebook_harness.validation.progress_line import showing_progress
+from notebook_harness.validation.running import allowances, isolated, run_check
+
+
+def selected_checks(spec: Spec, informing: bool = False) -> list[str]:
+    for name in (*(spec.checks or ()), *spec.require, *spec.expect):
+        if name not in CHECKS:
+            raise unknown("check", name, CHECKS)
+    if spec.checks is not None and not spec.checks:
+        raise UsageError(f"checks is empty. Leave it out, or choose from: {', '.join(CHECKS)}.")
+    usual = [name for name, check in CHECKS.items() if not check.on_request and (informing or not check.informs)]
+    return [name for name in CHECKS if name in (*(usual if spec.checks is None else spec.checks), *spec.require)]
+
+
+def summarise(spec: Spec, device: str | None = None, target: str = "", informing: bool = False) -> Summary:
+    """`target` is what the command line calls this spec. `informing` adds the checks that only measure."""
+    names, device = selected_checks(spec, informing), session.choose_device(device)
+    with isolated(spec.precision), showing_progress():
+        validation, results = Validation(spec.subject.covering(spec), target), []
+        tolerant = "gpu" in spec.known  # so that a known fault doesn't keep the other checks from the numbers
+        with session.using(device=device, log=validation.launches, tolerant=tolerant):
+            for name in names:
+                progress.tell().check_started(spec.title, name, names)
+                validation.run_check = run_check if _judges_by_default(name) else None
+                results.append(run_check(name, validation))
+                progress.tell().check_finished(results[-1])
+            validation.run_check = None
+            with session.using(log=[]):
+                results = [blame(result, validation) for result in results]
+                exhibits = spec.subject.exhibits(validation.spec)
+    not_run = [name for name in CHECKS if name not in names and _judges_by_default(name)]
+    return Summary(
+        spec.title,
+        tuple(results),
+        description=spec.subject.description(),
+        device=environment.device_used(validation.launches),
+        seed=spec.seed,
+        allowances=allowances(spec.precision, spec.tolerance),
+        not_run=(*not_run, "other cases") if spec.case or spec.cases else tuple(not_run),
+        versions=environment.versions(with_cuda=bool(validation.launches)),
+        target=target,
+        exhibits=exhibits,
+    )
+
+
+def _judges_by_default(name: str) -> bool:
+    return not (CHECKS[name].informs or CHECKS[name].on_request)
