@@ -48,10 +48,10 @@ def tag(name: str, *content: object, **attributes: str) -> Html:
     return Html(f"<{name}{listed}>{join(content)}</{name}>")
 
 
-def page(title: str, body: str, code_style: str = "") -> str:
+def page(title: str, body: str, style: str = "") -> str:
     """A whole page, which loads nothing from the network. `body` is HTML."""
     shell = string.Template((shipped("templates") / "page.html").read_text(encoding="utf-8"))
-    return shell.substitute(title=escape(title), body=printable(body), code_style=code_style)
+    return shell.substitute(title=escape(title), body=printable(body), style=style)
 
 
 def link(target: str, text: object) -> Html:

@@ -12,6 +12,8 @@ from notebook_harness.runs.process.journal import NO_RESULT
 from notebook_harness.runs.reports.stored import StoredReport
 
 _TITLE = "Layer reports"
+#: Ten checks and a target need more room than a report's text does.
+_STYLE = "body { max-width: 1440px; } table { font-size: 13px; line-height: 1.3; } th, td { padding-right: .55rem; }"
 
 
 def verdict(reports: Collection[StoredReport]) -> str:
@@ -52,7 +54,7 @@ def index_page(folder: Path, reports: Collection[StoredReport]) -> str:
             "A dash is a check that was not run. Each report lists what went unverified.",
         ),
     ]
-    return markup.page(_TITLE, scrubber.paths(join(parts, "\n")))  # a report of release 0.1.0 may hold paths
+    return markup.page(_TITLE, scrubber.paths(join(parts, "\n")), _STYLE)  # an old report may hold paths
 
 
 def _fullest_first(reports: list[StoredReport]) -> list[StoredReport]:
