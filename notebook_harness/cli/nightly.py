@@ -34,7 +34,6 @@ from notebook_harness.runs.process.limits import Limits
 from notebook_harness.runs.process.sandbox import Sandbox
 from notebook_harness.runs.reports.execution import loading_meanwhile
 from notebook_harness.runs.reports.folder import alone_in
-from notebook_harness.runs.reports.ownership import OutputFolder
 from notebook_harness.runs.reports.planning import INDEX, make_plan
 from notebook_harness.runs.request import Request
 from notebook_harness.runs.targets import with_inputs
@@ -87,7 +86,7 @@ def nightly(
             raise UsageError('nightly needs a folder: give --out DIR, or set out = "DIR" in [tool.notebook-harness]')
         archive = Archive(settings.out)
         with alone_in(archive.folder, say):
-            OutputFolder(archive.folder).claim(VIEWS)
+            archive.claim(VIEWS)
             night = Night.latest(archive) if resume else _start_night(archive, settings, seed)
             left = len(night.unfinished_jobs())
             state = "it has already finished" if night.is_finished else f"{left} of {len(night.jobs)} layers to do"

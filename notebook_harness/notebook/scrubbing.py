@@ -14,7 +14,8 @@ from notebook_harness.notebook.markup import printable
 
 T = TypeVar("T")
 _STARTS = r"(?:(?<![\w.+/<~…-])|(?<=-[IL])|(?<=file://))"
-_ANY_PATH = re.compile(rf"{_STARTS}(/[\w.-]+)(?:/[\w.@%+~=-]+)*(?=/[\w.@%+~=-])")
+_NAME = r"[\w.@%+~=-]+"
+_ANY_PATH = re.compile(rf"{_STARTS}(/{_NAME}/{_NAME})(?:/{_NAME})*(?=/{_NAME})")
 _PACKAGES = Path(__file__).parents[2]
 
 
@@ -33,7 +34,7 @@ class Scrubber:
             for spelt in (printable(path), html.escape(printable(path)))
         }
         longest_first = "|".join(map(re.escape, sorted(self._places, key=len, reverse=True)))
-        self._known = re.compile(rf"{_STARTS}({longest_first})(?:([/\\])|(?![\w-]|\.\w))")
+        self._known = re.compile(rf"{_STARTS}({longest_first})(?:([/\\])((?:{_NAME}[/\\])*)|(?![\w-]|\.\w))")
 
     def text(self, text: str) -> str:
         return self.paths(printable(text))
@@ -42,10 +43,10 @@ class Scrubber:
         return _ANY_PATH.sub(_without_folders, self._known.sub(self._shortened, text))
 
     def _shortened(self, found: re.Match[str]) -> str:
-        name, slash = self._places[found[1]], found[2] or ""
-        if name == "…" and (folders := _ANY_PATH.match(found.string, found.start())) and folders.end() >= found.end(1):
-            return found[0]  # it loses more folders than these
-        return f"{name}{slash}" if name else "" if slash else "."
+        name, slash, folders = self._places[found[1]], found[2], found[3]
+        if not slash:
+            return name or "."
+        return f"{name}{slash}{'' if name == '…' else folders}" if name else folders
 
     def record(self, value: T) -> T:
         """A copy of results, or of JSON, with each text scrubbed."""
@@ -55,7 +56,7 @@ class Scrubber:
         if type(value) is str or (isinstance(value, str) and not value.isidentifier()):  # a status stays one
             return self.text(value)
         if isinstance(value, list | tuple):
-            return type(value)(map(self._scrubbed, value))
+            return getattr(type(value), "_make", type(value))(map(self._scrubbed, value))  # a named tuple has _make
         if isinstance(value, dict):
             return type(value)({k: v if _is_image(k) else self._scrubbed(v) for k, v in value.items()})
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -65,6 +66,8 @@ class Scrubber:
 
     def notebook(self, notebook: Any) -> None:
         """Code is left as its author wrote it, so that it still runs."""
+        if "widgets" in notebook.metadata:
+            notebook.metadata.widgets = self.record(notebook.metadata.widgets)
         for cell in notebook.cells:
             if cell.cell_type == "code":
                 cell.outputs = self.record(cell.outputs)
@@ -73,8 +76,9 @@ class Scrubber:
 
 
 def _without_folders(found: re.Match[str]) -> str:
-    """Text such as `a /b/c` is a path only if it could be one here."""
-    return "…" if os.path.isdir(found[1]) else found[0]  # noqa: PTH112 (it never raises)
+    """An ONNX node is named like a path, so only what could be a path here is taken for one."""
+    is_path = found[1].startswith(("/home/", "/Users/")) or os.path.isdir(found[1])  # noqa: PTH112 (it never raises)
+    return "…" if is_path else found[0]
 
 
 def _is_image(kind: object) -> bool:

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 
 from notebook_harness.cuda.compile.stamps import Stamp
 from notebook_harness.validation.frames import is_users
@@ -123,6 +123,5 @@ def _is_found(name: str, module: ModuleType) -> bool:
 
 def _origins(module: ModuleType) -> set[str]:
     """The packages that its variables come from."""
-    values = list(vars(module).values())
-    names = (v.__name__ if isinstance(v, ModuleType) else getattr(v, "__module__", "") for v in values)
-    return {_top(name) for name in names if isinstance(name, str)}
+    named = (v if isinstance(v, ModuleType | FunctionType | type) else type(v) for v in list(vars(module).values()))
+    return {_top(str(item.__name__ if isinstance(item, ModuleType) else item.__module__)) for item in named}

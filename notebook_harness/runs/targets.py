@@ -24,7 +24,7 @@ from notebook_harness.validation.models.spec import ModelSpec
 from notebook_harness.validation.models.validate import check_call
 from notebook_harness.validation.summarising import selected_checks
 
-_FILE = re.compile(r"(.*?\.py)(?::(.*))?", re.DOTALL)
+_FILE = re.compile(r"(.*?\.py)(?::(.*))?", re.DOTALL | re.IGNORECASE)
 _ONNX = re.compile(r"(.*?\.onnx)(?::(.+))?", re.DOTALL | re.IGNORECASE)
 _FORMS = "file.py[:name], package.module[:name] or model.onnx"
 _FILES_LISTED = 8
@@ -80,10 +80,11 @@ def check_not_empty(text: str) -> None:
 
 
 def check_unambiguous(text: str) -> None:
-    from notebook_harness.layers import CATALOGUE
+    if text.isidentifier() and Path(f"{text}.py").is_file():
+        from notebook_harness.layers import CATALOGUE
 
-    if text in CATALOGUE and Path(f"{text}.py").is_file():
-        raise UsageError(f"{text} is a built-in layer, and a file here. Give {text}.py or {BUILT_IN}{text}.")
+        if text in CATALOGUE:
+            raise UsageError(f"{text} is a built-in layer, and a file here. Give {text}.py or {BUILT_IN}{text}.")
 
 
 def resolve(text: str) -> list[Target]:

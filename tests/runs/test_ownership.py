@@ -29,6 +29,7 @@ def index_rows(folder="reports"):
     [
         ("report layers.py --out .", ["index.html", "mine.ipynb", "mine.html", "mine.json", "mine.failures.npz"]),
         (f"{NIGHT} .", ["index.html", "summary.md", "summary.ipynb", "junit.xml"]),
+        (f"{NIGHT} .", ["history"]),
     ],
 )
 def test_a_users_file_is_named_before_any_work(run, project, line, names):

@@ -76,6 +76,7 @@ def test_a_nights_files_hold_no_path_and_no_control_character(run, root, project
         ("{home}/code/a.py and {home}", "…/a.py and …"),
         ("file://{home}/a.py", "file://…/a.py"),
         ("a / b, x /no_such_root/y, </usr/b>, https://host/usr/lib/x, 1/usr/2", None),
+        ("the node /usr/fc1/Gemm, and /usr/lib/a/b.so", "the node /usr/fc1/Gemm, and …/b.so"),
         ("\x1b[1;31m{here}/a.py\x1b[0m\r\n\x00\x9b\udce9\tok", "a.py\n\\x00\\x9b\\udce9\tok"),
     ],
 )

@@ -116,6 +116,11 @@ def test_a_spec_is_found_however_it_is_held(holder):
     assert [target.text for target in targets.resolve("layers.py:held")] == ["layers.py:b"]
 
 
+def test_a_suffix_in_capitals_is_a_python_file_too():
+    write_specs("LAYERS.PY", a=2)
+    assert [target.text for target in targets.resolve("LAYERS.PY")] == ["LAYERS.PY:a"]
+
+
 def test_a_key_tells_apart_specs_of_one_name_and_other_generators_are_left_whole():
     lines = "specs = {k: nh.Spec(np.sin, [(3,)]) for k in ('small', 'large')}\nnumbers = (n for n in range(3))"
     write("layers.py", PREAMBLE + lines)

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from datetime import datetime
 from functools import partial
@@ -66,6 +66,13 @@ class Archive:
 
     def run_folder(self, run: str) -> Path:
         return self.folder / "runs" / run
+
+    def claim(self, views: Iterable[str]) -> None:
+        """Raises if a run couldn't be published without the loss of a user's file."""
+        OutputFolder(self.folder).claim(views)
+        for folder in (self.folder / name for name in ("runs", "history", "replay")):
+            if folder.exists() and not folder.is_dir():
+                raise UsageError(f"{folder} is a file, where a run needs a folder. Move it, or give another --out.")
 
     def started(self) -> list[str]:
         """The runs that have a folder, the oldest first."""

@@ -12,7 +12,7 @@ from notebook_harness.runs.process.limits import DEFAULT_SECONDS
 DEFAULT_EXTRA_CASES = 32
 _TEXTS = ('a list of strings, such as ["a", "b"]', lambda v: type(v) is list and all(type(i) is str for i in v))
 _TEXT = ("a string", lambda value: type(value) is str)
-_PATH = ("a path, as a string", _TEXT[1])
+_PATH = ("a path, as a string", lambda value: type(value) is str and bool(value.strip()))
 _POSITIVE = ("a whole number, 1 or more", lambda value: type(value) is int and value > 0)
 #: What each key of the table takes, in words and as a test.
 _KEYS: dict[str, tuple[str, Callable[[Any], bool]]] = {

@@ -157,6 +157,7 @@ def test_settings_come_from_the_nearest_table_and_yield_to_options(tmp_path, mon
     [
         ("job = 2", "Did you mean 'jobs'"),
         ('targets = "a.py"', "a list of strings"),
+        ('out = ""', "a path"),
         ("keep = 0", "1 or more"),
         ("=", "TOML"),
     ],
