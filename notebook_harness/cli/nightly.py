@@ -1,6 +1,5 @@
 """`notebook-harness nightly`."""
 
-import os
 import secrets
 from contextlib import chdir
 from pathlib import Path
@@ -46,7 +45,7 @@ def nightly(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Where the runs and their history are kept.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Finish the last run, and start no new one.")] = False,
     keep: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Remove the reports of all but the newest N runs.")
+        int | None, typer.Option(min=1, metavar="N", help="Keep the reports of only the newest N finished runs.")
     ] = None,
     jobs: Jobs = None,
     seed: Annotated[int | None, typer.Option(min=0, help="Default: a new one, which the run records.")] = None,
@@ -116,6 +115,6 @@ def _start_night(archive: Archive, settings: Settings, seed: int | None) -> Nigh
     limits, device = Limits(settings.timeout, settings.memory), checked_device(settings.device, now=False)
     overrides = Request("", None, seed, settings.checks, None, device, extra_cases=settings.extra_cases)
     with chdir(settings.folder), loading_meanwhile(), Sandbox(limits) as sandbox:
-        texts = with_inputs(settings.targets or [], settings.inputs and Path(os.path.relpath(settings.inputs)))
+        texts = with_inputs(settings.targets or [], settings.inputs)
         plan = make_plan(sandbox, texts, overrides, limits, settings.template, forgiving=True)
     return Night.start(archive, plan, seed)

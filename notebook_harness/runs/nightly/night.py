@@ -135,6 +135,8 @@ def _key_in_first_release(job: Job) -> str:
     home, colon, name = job.target.partition(":")
     if job.folder and Path(home).suffix in (".py", ".onnx"):
         home = Path(os.path.relpath(Path(job.folder) / home, job.folder)).as_posix()
+    if job.folder and Path(home).suffix == ".onnx" and Path(name).is_absolute():
+        name = os.path.relpath(name, job.folder)
     return f"{home}{colon}{name}"
 
 
