@@ -8,6 +8,8 @@ import numpy as np
 
 from notebook_harness.core.result import Listing, Result, Status, Table
 from notebook_harness.cuda import coverage, poison, session
+from notebook_harness.cuda.launch import PLAIN_SHARED
+from notebook_harness.cuda.session import LaunchRecord
 from notebook_harness.judging.backward import backward_at
 from notebook_harness.judging.bounds import bound
 from notebook_harness.judging.compare import EXACT
@@ -16,7 +18,7 @@ from notebook_harness.judging.point import Point
 from notebook_harness.judging.results import ResultBuilder
 from notebook_harness.judging.validation import Validation
 from notebook_harness.numerics import patterns
-from notebook_harness.numerics.floats import identical
+from notebook_harness.numerics.floats import identical, is_float
 from notebook_harness.numerics.tolerance import Arrays
 
 _LINES_NAMED, _PRINTED_SHOWN = 8, 500
@@ -44,11 +46,37 @@ def check_gpu(validation: Validation) -> Result:
         builder.add(None, "no launch got as far as running, and the layer hid the error", status=Status.INCOMPLETE)
     # A fault cuts its call short, so the lines that were executed would then say little.
     (_show_faulty_lines if any(launch.faults for launch in validation.launches) else _show_coverage)(builder)
-    on_gpu = any(launch.device == "cuda" for launch in ran)
-    builder.unverified += [] if on_gpu else ["never ran on a GPU"]
-    devices = "the GPU and the emulator, which agree" if on_gpu else "the emulator"
+    _list_what_is_unverified(ran, builder)
+    return builder.conclude(_what_passed(ran), zeros_count=True)
+
+
+def _is_whole(launch: LaunchRecord) -> bool:
+    """Whether the emulator checked all of it."""
+    return not launch.unchecked and launch.sampled_blocks is None
+
+
+def _what_passed(ran: list[LaunchRecord]) -> str:
+    launches = counted(len(ran), "launch")
+    if not any(launch.device == "cuda" for launch in ran):
+        return f"no fault in {launches} on the emulator; the same results in {len(session.ORDERS)} thread orders"
+    if partial := sum(not _is_whole(launch) for launch in ran):
+        return f"no fault seen in {launches} on the GPU, of which the emulator checked {partial} in part or not at all"
     orders = f"the same results in {len(session.ORDERS)} thread orders"
-    return builder.conclude(f"no fault in {counted(len(ran), 'launch')} on {devices}; {orders}", zeros_count=True)
+    return f"no fault in {launches} on the GPU and the emulator, which agree; {orders}"
+
+
+def _list_what_is_unverified(ran: list[LaunchRecord], builder: ResultBuilder) -> None:
+    gaps = [] if any(launch.device == "cuda" for launch in ran) else ["never ran on a GPU"]
+    for launch in ran:
+        if launch.unchecked:
+            gaps.append(f"races and memory accesses of {launch.kernel}: {launch.unchecked}")
+        elif launch.sampled_blocks is not None:
+            gaps.append(
+                f"races and memory accesses of {launch.kernel}, in large launches: only some blocks were checked"
+            )
+        if launch.shared > PLAIN_SHARED:
+            gaps.append(f"that your own launcher of {launch.kernel} opts in to more than 48 kB of shared memory")
+    builder.unverified += dict.fromkeys(gaps)
 
 
 def _run(point: Point, **settings: Any) -> dict[str, np.ndarray]:
@@ -64,9 +92,15 @@ def _run(point: Point, **settings: Any) -> dict[str, np.ndarray]:
 def _examine(point: Point, builder: ResultBuilder) -> None:
     log, before = builder.validation.launches, len(builder.validation.launches)
     first = _run(point)
-    if len(log) == before or not _all_written(point, first, builder) or any(r.unchecked for r in log[before:]):
+    launches = log[before:]
+    if not launches or not _all_written(point, first, builder) or not all(launch.ran for launch in launches):
         return
-    atomics = any(launch.float_atomics for launch in log[before:])
+    _blame_undefined_values(point, first, launches, builder)
+    if not all(map(_is_whole, launches)):  # the emulator can't give this case's results, or not in time
+        headline = "{subject} changes from one call to the next: look for a race, or a read of unwritten memory"
+        _agree(point, _run(point, poison=1), first, builder, False, "the first call gave", headline)
+        return
+    atomics = any(launch.float_atomics for launch in launches)
     if log[-1].device == "cuda":
         on_gpu, first = first, _run(point, device="emulator")
         _agree(point, on_gpu, first, builder, False, "the emulator gives", "on the GPU, {subject} is {pattern}")
@@ -81,6 +115,15 @@ def _examine(point: Point, builder: ResultBuilder) -> None:
                 headline = "{subject} changes from one call to the next, even with threads in the same order"
         if not _agree(point, other, first, builder, not atomics, f"with threads {order}; in forward order", headline):
             return
+
+
+def _blame_undefined_values(
+    point: Point, results: Arrays, launches: list[LaunchRecord], builder: ResultBuilder
+) -> None:
+    """The emulator makes such a value all ones: a NaN, or -1. It may also have reached scratch space alone."""
+    if any(np.isnan(result).any() if is_float(result.dtype) else True for result in results.values()):
+        for warning in (warning for launch in launches for warning in launch.warnings if warning.reaches_output):
+            builder.add_fault(point, warning)
 
 
 def _same(results: Arrays, others: Arrays) -> bool:
@@ -119,11 +162,12 @@ def _read_the_log(points: dict[str, Point], builder: ResultBuilder) -> None:
             if (key := (launch.case, f"{fault.kind} {fault.places}")) not in seen:
                 seen.add(key)
                 builder.add_fault(point, fault)
-        if launch.unchecked and (launch.case, launch.unchecked) not in seen:
+        if launch.unchecked and not launch.ran and (launch.case, launch.unchecked) not in seen:
             seen.add((launch.case, launch.unchecked))
             builder.add(point, launch.unchecked, status=Status.INCOMPLETE)
     warnings = {(warning.headline, warning.places): warning for launch in launches for warning in launch.warnings}
     builder.notes += [f"Warning: {warning}" for warning in warnings.values()]
+    builder.notes += dict.fromkeys(str(one) for launch in launches for one in launch.approximations)
     if talker := next((launch for launch in launches if launch.printed), None):
         builder.notes.append(f"{talker.kernel} printed: {talker.printed[:_PRINTED_SHOWN].rstrip()}")
     rows = []

@@ -117,13 +117,14 @@ class Kernel:
         record = session.LaunchRecord(
             self.source.name, session.choose_device(), now.case, dim3("grid", grid), dim3("block", block)
         )
+        record.shared = operator.index(shared)
         if now.log is not None:
             now.log.append(record)
         try:
             compiled = self.compile()
             with arguments.bound(compiled, args) as bound:
                 capacity = gpu.capacity() if record.device == "cuda" else capacity_of(compiled.capability)
-                launch = Launch(compiled, record.grid, record.block, operator.index(shared), bound, capacity)
+                launch = Launch(compiled, record.grid, record.block, record.shared, bound, capacity)
                 launch.check_limits()
                 (_on_gpu if record.device == "cuda" else _on_emulator)(launch, record)
             record.ran = True

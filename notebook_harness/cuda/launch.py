@@ -17,7 +17,8 @@ Dim3 = tuple[int, int, int]
 _MAX_THREADS = 1024
 _MAX_BLOCK = (1024, 1024, 64)
 _MAX_GRID = (2**31 - 1, 65535, 65535)
-_MAX_STATIC_SHARED = 48 * 1024
+#: A block can have more shared memory than this only if it is dynamic, and the launcher opts in.
+PLAIN_SHARED = 48 * 1024
 #: Each resident block takes this much more shared memory than it asks for.
 _RESERVED_SHARED = 1024
 
@@ -91,8 +92,8 @@ class Launch:
             broken.append(f"a block has {threads} threads, and the limit is {needs.max_threads}")
         if needs.required_block not in ((), self.block):
             broken.append(f"the kernel was compiled for a block of {needs.required_block}")
-        if (static := needs.static_shared) > _MAX_STATIC_SHARED:
-            broken.append(f"static shared memory takes {static} bytes, and the limit is {_MAX_STATIC_SHARED}")
+        if (static := needs.static_shared) > PLAIN_SHARED:
+            broken.append(f"static shared memory takes {static} bytes, and the limit is {PLAIN_SHARED}")
         if self.shared < 0 or shared > capacity.shared:
             broken.append(f"shared memory takes {shared} bytes, and the limit is {capacity.shared} ({capacity.name})")
         if needs.cooperative and not broken and math.prod(self.grid) > (most := self.resident_blocks(static)):

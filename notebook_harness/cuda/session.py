@@ -44,6 +44,8 @@ class LaunchRecord:
     case: str
     grid: Dim3
     block: Dim3
+    #: Bytes of dynamic shared memory.
+    shared: int = 0
     ran: bool = False
     faults: tuple[Fault, ...] = ()
     warnings: tuple[Fault, ...] = ()

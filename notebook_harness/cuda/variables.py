@@ -47,7 +47,7 @@ class Variables:
 
     @functools.cached_property
     def _declared(self) -> dict[str, np.ndarray]:
-        from notebook_harness.cuda.emulator.parser import parse
+        from notebook_harness.cuda.compile.parser import parse
 
         found = parse("\n".join(_DECLARATION.findall(self._ptx))).variables
         wanted = [v for v in found if not v.relocations and not v.name.startswith(_COMPILERS_OWN)]

@@ -174,7 +174,7 @@ def _signature(formula: Callable[..., Any], held: frozenset[str]) -> inspect.Sig
 def require(holds: object, layer: Layer, rule: str, *arrays: np.ndarray | None) -> None:
     if not holds:
         shapes = " and ".join(str(array.shape) for array in arrays if array is not None)
-        raise UsageError(f"{layer.title()} needs {rule}" + f"; got shapes {shapes}" * bool(shapes))
+        raise UsageError(f"{layer.title()} needs {rule}" + (f"; got shapes {shapes}" if shapes else ""))
 
 
 def require_setting(holds: object, layer: Layer, name: str, rule: str) -> None:
@@ -184,7 +184,7 @@ def require_setting(holds: object, layer: Layer, name: str, rule: str) -> None:
 
 def require_numbers(layer: Layer, *names: str, low: float = -np.inf, high: float = np.inf, whole: bool = False) -> None:
     """Each named setting is one finite number in [low, high]."""
-    bounds = f" from {low:g} to {high:g}" if high < np.inf else f", at least {low:g}" * (low > -np.inf)
+    bounds = f" from {low:g} to {high:g}" if high < np.inf else f", at least {low:g}" if low > -np.inf else ""
     for name in names:
         value: Any = getattr(layer, name)
         is_number = isinstance(value, numbers.Integral if whole else numbers.Real) and math.isfinite(value)

@@ -44,7 +44,7 @@ def _instance(file: str, name: str, storage: np.dtype, more: str, across: bool) 
     dtype = storage.name
     if dtype not in _C_TYPES:
         raise UsageError(f"{name} takes {', '.join(_C_TYPES)}; got {dtype}")
-    instance = f"{name}<{_C_TYPES[dtype]}{', ' * bool(more)}{more}>"
+    instance = f"{name}<{_C_TYPES[dtype]}, {more}>" if more else f"{name}<{_C_TYPES[dtype]}>"
     defines = {f"WITH_{dtype.upper()}": None, **({"ACROSS": True} if across else {})}
     return Kernel(shipped("kernels") / file, instance, defines=defines)
 

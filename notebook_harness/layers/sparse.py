@@ -61,7 +61,7 @@ class SparseDense(BuiltIn, op="sparse_dense"):
     def check(self, data: np.ndarray, values: np.ndarray, indices: np.ndarray, indptr: np.ndarray) -> None:
         SparseMatrix.check(values, indices, indptr)
         width = math.prod(values.shape[2:])
-        rule = "data [m, k]" + f" with k a multiple of the blocks' width, {width}" * (width > 1)
+        rule = "data [m, k]" + (f" with k a multiple of the blocks' width, {width}" if width > 1 else "")
         require(data.ndim == 2 and data.shape[1] % width == 0, self, rule, data, values)
         require_within(self, "sparse_indices", indices, data.shape[1] // width)
 

@@ -19,6 +19,7 @@ from notebook_harness.core.layer import Layer, Part, Pullback, Saved
 from notebook_harness.core.result import Exhibits
 from notebook_harness.core.spec import Spec
 from notebook_harness.errors import UsageError, unknown
+from notebook_harness.layers import strategy_cases
 from notebook_harness.numerics.floats import identical
 
 GENERIC = "generic"
@@ -240,14 +241,10 @@ class Strategy(Layer):
         return self._with(pin="").astype(np.float64)
 
     def covering(self, spec: Spec) -> Spec:
-        from notebook_harness.layers.strategy_cases import covering
-
-        return covering(spec)
+        return strategy_cases.covering(spec)
 
     def exhibits(self, spec: Spec) -> Exhibits:
-        from notebook_harness.layers.strategy_cases import exhibits
-
-        return exhibits(spec)
+        return strategy_cases.exhibits(spec)
 
     def strategy(self) -> Self:
         """Any layer with this method has all the implementations of what it gives validated."""
@@ -281,7 +278,7 @@ class Strategy(Layer):
         arrays = {name: array for saved in each.values() for name, array in saved.arrays.items()}
         unsaved = [f"{name}.{item}" for name, saved in each.items() for item in saved.unsaved]
         settings = {"target": self.target, "pin": self.pin, "implementations": described}
-        return Saved(settings, arrays, (*unsaved, *["costs"] * bool(self.costs)))
+        return Saved(settings, arrays, (*unsaved, "costs") if self.costs else tuple(unsaved))
 
     def rebuilt(self, saved: Saved) -> Layer:
         implementations = []

@@ -1,11 +1,13 @@
 """The cases that reach every implementation of a strategy and both sides of each condition, and their tables."""
 
+from __future__ import annotations
+
 import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,7 +16,9 @@ from notebook_harness.core.case import Case
 from notebook_harness.core.inputs import Sizes
 from notebook_harness.core.result import Exhibits, Table
 from notebook_harness.core.spec import Spec
-from notebook_harness.layers.strategy import Implementation, Strategy, Workload
+
+if TYPE_CHECKING:
+    from notebook_harness.layers.strategy import Implementation, Strategy, Workload
 
 #: Elements over all inputs, up to which the far side of a condition is looked for.
 _BUDGET = 2**20
@@ -187,7 +191,7 @@ def exhibits(spec: Spec) -> Exhibits:
         pinned = sum(by_variant[_pinned_name(variant, implementation)] for variant in switches)
         condition, gap = _condition(switches[""], implementation, own)
         rows.append((name, implementation.target, f"{implementation.priority:g}", condition, str(chosen), str(pinned)))
-        unverified += [f"implementation {name!r}: {gap}"] * bool(gap)
+        unverified += [f"implementation {name!r}: {gap}"] if gap else []
     backward = {i.name: i.layer.has_backward() for i in strategy.implementations}
     if any(backward.values()):
         unverified += [f"implementation {name!r}: it has no backward" for name, has in backward.items() if not has]

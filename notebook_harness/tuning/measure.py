@@ -32,7 +32,11 @@ def measure(plan: Plan, expected: Arrays, observers: Mapping[str, OutputObserver
         outputs, record = _run(plan, counters=True)
         found = verify(plan, outputs, expected)
         if record.unchecked and found.status == Verdict.OK:
-            found = Measurement(Verdict.INCOMPLETE, record.unchecked, record.unchecked)
+            found = replace(found, reason=f"races and memory accesses: {record.unchecked}")
+        elif record.sampled_blocks is not None and found.status == Verdict.OK:
+            found = replace(
+                found, reason="races and memory accesses: only some blocks were checked, so counts are estimates"
+            )
         if record.counters:
             found = replace(found, bytes_moved=int(record.counters.bytes_moved), flops=int(record.counters.flops))
         if record.device == "cuda" and found.status == Verdict.OK:
@@ -76,9 +80,9 @@ def _check_the_gpu_works() -> None:
     try:
         with session.using(log=[]):
             Kernel.from_source("__global__ void nothing() {}", "nothing")(block=1)
-    except KernelError as error:
-        advice = "Run the search again in a new process: with a cache, it resumes after the configuration at fault."
-        raise IncompleteError(f"this process can no longer use the GPU. {advice}") from error
+    except (KernelError, IncompleteError) as error:
+        advice = "Run the search again in a new process: with a cache, it resumes where it stopped."
+        raise IncompleteError(f"this process can't use the GPU: {str(error).splitlines()[0]}. {advice}") from error
 
 
 def _not_compiled(log: str) -> Measurement:

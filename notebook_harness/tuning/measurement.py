@@ -15,7 +15,7 @@ class Verdict(StrEnum):
 @dataclass(frozen=True)
 class Measurement:
     status: Verdict
-    #: Why it was rejected: a headline, then details.
+    #: Why it was rejected: a headline, then details. If it is ok, what about it is unverified.
     reason: str = ""
     #: Rejections of one kind are the same fault, met in different configurations.
     kind: str = ""

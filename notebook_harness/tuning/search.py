@@ -22,7 +22,7 @@ from notebook_harness.tuning.cache import Cache, cache_path
 from notebook_harness.tuning.fingerprint import fingerprint
 from notebook_harness.tuning.layer import KernelLayer
 from notebook_harness.tuning.measure import measure, observe_again
-from notebook_harness.tuning.measurement import Measurement
+from notebook_harness.tuning.measurement import Measurement, Verdict
 from notebook_harness.tuning.plan import Plan, Planner
 from notebook_harness.tuning.results import BYTES, FLOPS, OWN_COLUMNS, SPREAD, TIME, Row, Search
 from notebook_harness.tuning.spec import ERROR, Tuning
@@ -81,7 +81,8 @@ class Searcher:
                 found = measure(plan, expected, self.observers)
             elif found.ran and (new := {k: o for k, o in self.observers.items() if k not in found.observed}):
                 found = observe_again(plan, expected, new, found)
-            if found is not known:
+            # A GPU that was busy or full may not be so the next time.
+            if found is not known and (found.ran or found.status != Verdict.INCOMPLETE):
                 self._check_unedited()
                 cache.put(key, found)
             yield self.row(plan, found, cached=known is not None)

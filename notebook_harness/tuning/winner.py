@@ -19,7 +19,8 @@ _MOST_VALIDATIONS = 5
 def find_winner(search: Search, planner: Planner, device: str) -> Search:
     """Each candidate first meets the cases that sank those before it, which is quicker than all the checks."""
     tuning, failed = planner.tuning, list[Report]()
-    unverified = ["speed: never ran on a GPU"] * (not search.on_gpu)
+    unverified = [] if search.on_gpu else ["speed: never ran on a GPU"]
+    unverified += dict.fromkeys(row.measurement.reason for row in search.candidates if row.measurement.reason)
     for row in search.candidates:
         if not (specs := KernelLayer(planner.plan(row.configuration)).specs()):
             why = "validation is off" if tuning.validation is False else "the kernel has no input to vary"

@@ -10,10 +10,10 @@ import numpy as np
 
 from notebook_harness.cuda import variables
 from notebook_harness.cuda.arguments import Arguments, Buffer, Pointer
+from notebook_harness.cuda.compile.parser import parse
+from notebook_harness.cuda.compile.ptx import pack
 from notebook_harness.cuda.compile.source import Compiled
 from notebook_harness.cuda.emulator import device
-from notebook_harness.cuda.emulator.parser import parse
-from notebook_harness.cuda.emulator.ptx import pack
 from notebook_harness.cuda.faults import KernelError
 from notebook_harness.cuda.launch import CAPACITIES, Launch
 from notebook_harness.cuda.session import LaunchRecord, Session

@@ -179,6 +179,39 @@ def test_an_overrun_is_kept_from_the_gpu_even_where_faults_are_tolerated(stand_i
     assert not stand_in.launches
 
 
+def doubling(source, grid=1):
+    kernel = nh.Kernel.from_source(source, "k")
+
+    def layer(x):
+        kernel(y := x.copy(), grid=grid, block=64)
+        return y
+
+    return nh.Spec(
+        layer, [(64,)], reference=lambda x: 2 * x, batched=False, checks=["reference", "gpu"], case="float32,normal"
+    )
+
+
+def double(y):
+    y.view(np.float32)[:] *= 2
+
+
+def test_a_kernel_that_the_emulator_lacks_is_judged_on_the_gpu(stand_in):
+    spec = doubling('__global__ void k(float* y) { asm volatile("wgmma.fence.sync.aligned;"); }')
+    stand_in.instead = double
+    report = nh.validate(spec, device="cuda")
+    assert report.ok and "in part or not at all" in report["gpu"].message, report
+    assert any("races and memory accesses of k" in gap and "wgmma.fence" in gap for gap in report.unverified)
+    stand_in.instead = lambda y: y.view(np.float32).put(0, stand_in.launches)
+    assert "changes from one call to the next" in nh.validate(spec, device="cuda")["gpu"].message
+
+
+def test_a_large_launch_never_runs_whole_on_the_emulator(stand_in):
+    spec = doubling("__global__ void k(float* y) { if (!blockIdx.x) y[threadIdx.x] *= 2; }", grid=2**30)
+    stand_in.instead = double
+    report = nh.validate(spec, device="cuda")
+    assert report.ok and any("only some blocks were checked" in gap for gap in report.unverified), report
+
+
 def test_devices_that_disagree_fail_the_check(stand_in):
     def zero_everything():
         for array in stand_in.memory.values():

@@ -57,6 +57,34 @@ def test_a_dead_gpu_stops_the_search_and_blames_only_its_cause(scaling, stand_in
     assert list(nh.tune(tuning).status) == ["ok", "sanitizer finding", "ok"]
 
 
+def idle(tmp_path, body, **options):
+    (tmp_path / "k.cu").write_text(f"__global__ void k(float* y) {{ {body} }}")
+    given = {"arguments": [np.ones(4, np.float32)], "expected": {"y": np.ones(4)}, "cache": tmp_path / "cache.sqlite"}
+    kernel = nh.Kernel(tmp_path / "k.cu", "k")
+    return nh.Tuning(kernel, parameters={"THREADS": [32, 64]}, block="THREADS", validation=False, **given, **options)
+
+
+@pytest.mark.parametrize(
+    ("body", "grid", "gap"),
+    [('asm volatile("wgmma.fence.sync.aligned;");', 1, "wgmma.fence"), ("", 2**30, "only some blocks")],
+)
+def test_what_the_emulator_cannot_run_whole_is_still_tuned(stand_in, tmp_path, body, grid, gap):
+    stand_in.instead, stand_in.milliseconds = lambda *_: None, lambda threads: 100 / threads
+    results = nh.tune(idle(tmp_path, body, grid=grid))
+    assert results.best == {"THREADS": 64} and gap in results.reason[0]
+    assert f"unverified: {results.reason[0]}" in str(results.search)
+
+
+def test_a_full_gpu_is_not_remembered_against_a_configuration(stand_in, tmp_path):
+    def full(_):
+        raise stand_in.Error("cuMemAlloc failed: out of memory")
+
+    stand_in.mem_alloc = full
+    assert list(nh.tune(idle(tmp_path, "", grid=1)).status) == ["incomplete"] * 2
+    del stand_in.mem_alloc
+    assert list(nh.tune(idle(tmp_path, "", grid=1)).status) == ["ok"] * 2
+
+
 @pytest.mark.gpu
 def test_on_a_real_gpu(scaling):
     results = nh.tune(scaling({"THREADS": [32, 256], "FAULT": [0, 2]}, validation=True), device="cuda")

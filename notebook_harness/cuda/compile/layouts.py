@@ -152,5 +152,6 @@ def _entries(ptx: str) -> dict[int, _Entry]:
         tag, has_children, forms = shapes[code]
         entries[position] = _Entry(tag, {attribute: reader.value(form) for attribute, form in forms})
         parents[-1].children.append(entries[position])
-        parents += [entries[position]] * has_children
+        if has_children:
+            parents.append(entries[position])
     return entries

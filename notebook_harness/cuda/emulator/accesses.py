@@ -6,10 +6,10 @@ import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
-from notebook_harness.cuda.emulator import ptx
+from notebook_harness.cuda.compile import ptx
+from notebook_harness.cuda.compile.ptx import BITS, Operand, UnsupportedError
 from notebook_harness.cuda.emulator.analysis import polls
 from notebook_harness.cuda.emulator.emitter import RARE, items, parameter_at
-from notebook_harness.cuda.emulator.ptx import BITS, Operand, UnsupportedError
 from notebook_harness.cuda.emulator.resumable import ResumableEmitter
 from notebook_harness.cuda.emulator.state import Allocation, Block, C, Cell, Meter
 

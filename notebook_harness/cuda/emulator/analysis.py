@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 
-from notebook_harness.cuda.emulator import ptx
-from notebook_harness.cuda.emulator.ptx import BITS, Instruction, Operand, Register
+from notebook_harness.cuda.compile import ptx
+from notebook_harness.cuda.compile.ptx import BITS, Instruction, Operand, Register
 
 #: A variable, or a kernel parameter and an offset in it. None stands for a pointer read from memory.
 Root = ptx.Variable | ptx.Address | None

@@ -191,7 +191,8 @@ class Diagnosis:
         in_turn = (self.shared.first_block + started * self.shared.block_stride) % self.shared.blocks
         block = int(self.sample.blocks[started]) if self.sample else in_turn
         who = f"thread {_position(thread, self.launch.block)} of block {_position(block, self.launch.grid)}"
-        return place, f"{place}  {who} {action}    {text}" + f"    (called from {site.callers})" * bool(site.callers)
+        callers = f"    (called from {site.callers})" if site.callers else ""
+        return place, f"{place}  {who} {action}    {text}{callers}"
 
     def _locate(self, address: int) -> tuple[Buffer, int, int]:
         """The region, its space, and the offset in it."""

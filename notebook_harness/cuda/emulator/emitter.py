@@ -7,8 +7,8 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from notebook_harness.cuda.emulator import ptx
-from notebook_harness.cuda.emulator.ptx import BITS, Operand, UnsupportedError
+from notebook_harness.cuda.compile import ptx
+from notebook_harness.cuda.compile.ptx import BITS, Operand, UnsupportedError
 
 T = TypeVar("T")
 _FLOATS = {"f16": "half", "f32": "float", "f64": "double"}

@@ -1,6 +1,5 @@
 """LLVM IR to machine code, and machine code into this process."""
 
-import ctypes
 import functools
 import hashlib
 from pathlib import Path
@@ -13,8 +12,6 @@ from notebook_harness.cuda.compile import cache, nvrtc
 from notebook_harness.errors import IncompleteError
 
 _HERE = Path(__file__).parent
-_EXPORTS = """across await_copies commit_copies copy_origins fault fence first_read mbarrier meter origin plain_read
-plain_write print read refuel set_origin space start_copy unset update write""".split()
 
 
 @functools.cache
@@ -79,31 +76,3 @@ class Library:
 
     def address(self, name: str) -> int:
         return int(self._engine.get_function_address(name))
-
-
-def _compile_runtime() -> bytes:
-    from notebook_harness.cuda.emulator.native import lower_runtime
-    from notebook_harness.cuda.emulator.parser import parse
-
-    source = _HERE / "runtime" / "scheduler.cu"
-    options = ["-rdc=true", "-default-device", f"-I{source.parent}"]
-    text, _ = nvrtc.compile_to_ptx(source.read_text(encoding="utf-8"), str(source), options)
-    return machine_code(lower_runtime(parse(text)))
-
-
-class Runtime:
-    """The scheduler and the checks. Load this before any kernel, which links against it."""
-
-    def __init__(self) -> None:
-        check_signals = ctypes.cast(ctypes.pythonapi.PyErr_CheckSignals, ctypes.c_void_p)
-        llvm.add_symbol("PyErr_CheckSignals", check_signals.value)
-        self._library = Library(cache.remember(cache.key("runtime", fingerprint()), _compile_runtime))
-        for name in _EXPORTS:
-            llvm.add_symbol(f"nh_{name}", self._library.address(f"nh_{name}"))
-        # PYFUNCTYPE keeps the GIL, which the scheduler needs to see Ctrl-C, and raises what a handler raised.
-        entry = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
-        self.launch = entry(self._library.address("nh_launch"))
-        self.release = entry(self._library.address("nh_release"))
-
-
-runtime = functools.cache(Runtime)

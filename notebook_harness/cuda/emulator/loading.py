@@ -17,7 +17,7 @@ from notebook_harness.cuda.compile.signature import short_name
 from notebook_harness.cuda.compile.source import Compiled
 from notebook_harness.cuda.counters import Counters
 from notebook_harness.cuda.coverage import Coverage
-from notebook_harness.cuda.emulator import jit, order, printing, state
+from notebook_harness.cuda.emulator import jit, order, printing, scheduler, state
 from notebook_harness.cuda.emulator.counting import read_meters
 from notebook_harness.cuda.emulator.program import Findings, Program
 from notebook_harness.cuda.emulator.state import C
@@ -71,8 +71,8 @@ def load(kernel: Compiled, mode: Mode) -> "Loaded":
 
 def _build(kernel: Compiled, mode: Mode) -> bytes:
     # A cached kernel needs neither of these, and they take time to import.
+    from notebook_harness.cuda.compile.parser import parse
     from notebook_harness.cuda.emulator.lowering import KernelLowering
-    from notebook_harness.cuda.emulator.parser import parse
 
     try:
         module = parse(kernel.ptx)
@@ -91,7 +91,7 @@ class Loaded:
     """Machine code, and all of a launch's state that is the same every time."""
 
     def __init__(self, kernel: Compiled, mode: Mode) -> None:
-        self._runtime, self._mode = jit.runtime(), mode
+        self._runtime, self._mode = scheduler.runtime(), mode
         entry = cache.key("emulator", kernel.ptx, kernel.texts, kernel.entry, mode.name, jit.fingerprint())
         header, _, code = cache.remember(entry, lambda: _build(kernel, mode), kernel.name).partition(b"\n")
         if not header:

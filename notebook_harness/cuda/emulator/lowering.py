@@ -6,12 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
-from notebook_harness.cuda.emulator import instructions, ptx
+from notebook_harness.cuda.compile import ptx
+from notebook_harness.cuda.compile.ptx import UnsupportedError
+from notebook_harness.cuda.emulator import instructions
 from notebook_harness.cuda.emulator.accesses import ThreadEmitter
 from notebook_harness.cuda.emulator.analysis import Analysis, address_in, polls, written_space
 from notebook_harness.cuda.emulator.declarations import declares_unset, makes_nan
 from notebook_harness.cuda.emulator.program import Approximate, Metered, Product, Program, Site, Static
-from notebook_harness.cuda.emulator.ptx import UnsupportedError
 from notebook_harness.cuda.emulator.state import C, base_address
 from notebook_harness.cuda.emulator.tracing import TracingEmitter
 

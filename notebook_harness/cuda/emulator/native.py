@@ -1,8 +1,9 @@
 """Lowers runtime/: plain host functions, with raw pointers and no checks."""
 
-from notebook_harness.cuda.emulator import instructions, ptx
+from notebook_harness.cuda.compile import ptx
+from notebook_harness.cuda.compile.ptx import Operand, UnsupportedError
+from notebook_harness.cuda.emulator import instructions
 from notebook_harness.cuda.emulator.emitter import Emitter, parameter_at
-from notebook_harness.cuda.emulator.ptx import Operand, UnsupportedError
 
 _HOST = """
 define internal i32 @nh_resume(i64 %kernel, i64 %launch, i64 %thread, i64 %frame) alwaysinline {

@@ -24,7 +24,7 @@ def render(shared: Any, regions: dict[int, Buffer]) -> str:
     kept = min(shared.print_count, C.MAX_PRINTS)
     calls = (Print * kept).from_address(shared.prints)
     text = "".join(_format(string_at(call.format), bytes(call.arguments), string_at) for call in calls)
-    return text + f"… and {shared.print_count - kept} more calls of printf\n" * (shared.print_count > kept)
+    return f"{text}… and {shared.print_count - kept} more calls of printf\n" if shared.print_count > kept else text
 
 
 def _format(template: str, arguments: bytes, string_at: Any) -> str:

@@ -11,10 +11,10 @@ import functools
 import operator
 from typing import TYPE_CHECKING
 
-from notebook_harness.cuda.emulator import ptx
+from notebook_harness.cuda.compile import ptx
+from notebook_harness.cuda.compile.ptx import BITS, Operand, UnsupportedError
 from notebook_harness.cuda.emulator.analysis import Analysis
 from notebook_harness.cuda.emulator.emitter import Block, Emitter, unset
-from notebook_harness.cuda.emulator.ptx import BITS, Operand, UnsupportedError
 from notebook_harness.cuda.emulator.state import C, Launch, Thread, Warp, base_address
 
 if TYPE_CHECKING:

@@ -9,11 +9,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from notebook_harness.cuda.emulator import ptx
+from notebook_harness.cuda.compile import ptx
+from notebook_harness.cuda.compile.ptx import BITS, Instruction, Operand, Register
 from notebook_harness.cuda.emulator.accesses import ThreadEmitter
 from notebook_harness.cuda.emulator.analysis import address_in, destinations, leaves
 from notebook_harness.cuda.emulator.emitter import items
-from notebook_harness.cuda.emulator.ptx import BITS, Instruction, Operand, Register
 from notebook_harness.cuda.emulator.state import C
 
 #: Their results come from other threads, by ways that are not traced.

@@ -368,6 +368,27 @@ def test_the_check_marks_unexecuted_lines_and_keeps_warnings_and_prints(capsys):
     assert capsys.readouterr().out == ""
 
 
+def validated(source, reference, shared=0, **options):
+    kernel = nh.Kernel.from_source(f"__global__ void k(float* y) {{ int t = threadIdx.x;\n{source} }}", "k", **options)
+    layer = lambda x: kernel(y := x.copy(), block=len(x), shared=shared) or y  # noqa: E731
+    return nh.validate(
+        layer, [(20,)], reference=reference, batched=False, checks=["reference", "gpu"], case="float32,normal"
+    )
+
+
+def test_the_check_traces_a_nan_of_the_emulators_own_to_its_line():
+    shifted = "float v = __shfl_down_sync(~0u, y[t], 1);\ny[t] = t < {} ? v : 0;"
+    report = validated(shifted.format(20), lambda x: np.append(x[1:], 0))
+    assert report["gpu"].status == "failed" and "<source>:2  thread 19 of block 0 gets NaN from lane 20" in str(report)
+    assert validated(shifted.format(19), lambda x: np.append(x[1:], 0)).ok
+
+
+def test_the_check_names_approximations_and_what_a_launcher_must_opt_in_to():
+    report = validated("y[t] = tanhf(y[t]);", np.tanh, shared=50_000, options="--use_fast_math")
+    assert "tanh.approx.f32 at <source>:2 may have a relative error of 4.9e-04" in report["gpu"].notes
+    assert "tanh.approx" in report["reference"].message and any("opts in" in gap for gap in report.unverified)
+
+
 def test_the_check_sees_unwritten_bytes_by_their_second_pattern():
     kernel = nh.Kernel.from_source("__global__ void k(float* y, unsigned char* mask) { y[0] += mask[0]; }", "k")
     result = nh.validate(lambda x: kernel(y := x.copy(), nh.empty(1, np.uint8), block=1) or y, [(1,)], checks=["gpu"])

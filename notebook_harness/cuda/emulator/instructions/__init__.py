@@ -1,6 +1,6 @@
 """The instruction set, one file per family. Importing a family adds its rows to the table."""
 
-from notebook_harness.cuda.emulator import ptx
+from notebook_harness.cuda.compile import ptx
 from notebook_harness.cuda.emulator.emitter import Emitter
 from notebook_harness.cuda.emulator.instructions import (  # noqa: F401
     approximate,

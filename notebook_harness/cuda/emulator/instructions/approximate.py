@@ -8,13 +8,13 @@ import math
 
 import numpy as np
 
+from notebook_harness.cuda.compile.ptx import Instruction
 from notebook_harness.cuda.emulator.accesses import ThreadEmitter
 from notebook_harness.cuda.emulator.emitter import llvm, real
 from notebook_harness.cuda.emulator.instructions.floating import evaluate, flush
 from notebook_harness.cuda.emulator.instructions.half import pack, unpack
 from notebook_harness.cuda.emulator.instructions.rounding import shorten
 from notebook_harness.cuda.emulator.instructions.table import define
-from notebook_harness.cuda.emulator.ptx import Instruction
 
 #: Rounding to n significant bits errs by 2⁻ⁿ of the value at most. The ISA would let ex2 have one bit fewer,
 #: but `expf` is built on it, and CUDA promises that to 2 ulp.

@@ -1,8 +1,8 @@
 """Logic, shifts and bit fields. PTX clamps shift counts, which LLVM leaves undefined."""
 
+from notebook_harness.cuda.compile.ptx import BITS, Immediate, Instruction, Operand, UnsupportedError
 from notebook_harness.cuda.emulator.emitter import Emitter, llvm
 from notebook_harness.cuda.emulator.instructions.table import INTEGERS, WORDS, define
-from notebook_harness.cuda.emulator.ptx import BITS, Immediate, Instruction, Operand, UnsupportedError
 
 
 def _shift(emit: Emitter, how: str, type_: str, value: object, count: str) -> str:

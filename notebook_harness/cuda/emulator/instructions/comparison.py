@@ -1,10 +1,10 @@
 """Comparisons and selection."""
 
+from notebook_harness.cuda.compile.ptx import Instruction
 from notebook_harness.cuda.emulator.emitter import Emitter, items, llvm, real
 from notebook_harness.cuda.emulator.instructions.floating import flush
 from notebook_harness.cuda.emulator.instructions.half import pack, unpack
 from notebook_harness.cuda.emulator.instructions.table import FLOATS, INTEGERS, WORDS, define
-from notebook_harness.cuda.emulator.ptx import Instruction
 
 _ORDER = ("eq", "ne", "lt", "le", "gt", "ge")
 _FLOAT_TESTS = {**{t: f"o{t}" for t in _ORDER}, **{f"{t}u": f"u{t}" for t in _ORDER}, "num": "ord", "nan": "uno"}

@@ -1,10 +1,10 @@
 """Branches, calls and the ways that a thread ends."""
 
-from notebook_harness.cuda.emulator import ptx
+from notebook_harness.cuda.compile import ptx
+from notebook_harness.cuda.compile.ptx import Instruction, Operand, UnsupportedError
 from notebook_harness.cuda.emulator.accesses import ThreadEmitter
 from notebook_harness.cuda.emulator.emitter import Emitter, items
 from notebook_harness.cuda.emulator.instructions.table import define
-from notebook_harness.cuda.emulator.ptx import Instruction, Operand, UnsupportedError
 from notebook_harness.cuda.emulator.state import C
 
 

@@ -1,12 +1,12 @@
 """`cvt`, between every pair of integer and float types."""
 
+from notebook_harness.cuda.compile.ptx import BITS, Instruction, UnsupportedError
 from notebook_harness.cuda.emulator.accesses import ThreadEmitter
 from notebook_harness.cuda.emulator.emitter import Emitter, llvm, real
 from notebook_harness.cuda.emulator.instructions.floating import clamp, flush
 from notebook_harness.cuda.emulator.instructions.half import pack, unpack
 from notebook_harness.cuda.emulator.instructions.rounding import DIRECTED, narrow, on_host, shorten, widen
 from notebook_harness.cuda.emulator.instructions.table import FLOATS, INTEGERS, define
-from notebook_harness.cuda.emulator.ptx import BITS, Instruction, UnsupportedError
 
 _TO_INTEGER = {"rni": "roundeven", "rzi": "trunc", "rmi": "floor", "rpi": "ceil"}
 _LARGEST = {"f16": 65504, "bf16": (2 - 2**-7) * 2**127, "tf32": (2 - 2**-10) * 2**127, "e4m3": 448, "e5m2": 57344}

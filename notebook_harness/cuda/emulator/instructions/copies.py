@@ -1,9 +1,9 @@
 """Asynchronous copies to shared memory, and mbarriers. runtime/copies.cuh does the work."""
 
-from notebook_harness.cuda.emulator import ptx
+from notebook_harness.cuda.compile import ptx
+from notebook_harness.cuda.compile.ptx import Instruction, Operand, UnsupportedError
 from notebook_harness.cuda.emulator.accesses import ThreadEmitter
 from notebook_harness.cuda.emulator.instructions.table import define
-from notebook_harness.cuda.emulator.ptx import Instruction, Operand, UnsupportedError
 from notebook_harness.cuda.emulator.state import C
 
 _SIZES = {"ca": (4, 8, 16), "cg": (16,)}
@@ -66,7 +66,8 @@ def initialise(emit: ThreadEmitter, op: Instruction) -> None:
 
 @define("mbarrier", "b64", "arrive arrive_drop noComplete release cta shared", needs="arrive arrive_drop")
 def arrive(emit: ThreadEmitter, op: Instruction) -> None:
-    operation = C.ARRIVE | C.DROPS * ("arrive_drop" in op.flags) | C.MUST_NOT_COMPLETE * ("noComplete" in op.flags)
+    operation = C.ARRIVE | (C.DROPS if "arrive_drop" in op.flags else 0)
+    operation |= C.MUST_NOT_COMPLETE if "noComplete" in op.flags else 0
     emit.result(_on_mbarrier(emit, op.operands[1], operation, _count(emit, op.operands[2:])))
 
 

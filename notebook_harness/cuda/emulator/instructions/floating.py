@@ -1,10 +1,10 @@
 """Float arithmetic."""
 
+from notebook_harness.cuda.compile.ptx import Instruction
 from notebook_harness.cuda.emulator import jit
 from notebook_harness.cuda.emulator.emitter import Emitter, llvm, real
 from notebook_harness.cuda.emulator.instructions.rounding import DIRECTED, narrow, narrow_quickly, on_host, two_sum
 from notebook_harness.cuda.emulator.instructions.table import FLOATS, define
-from notebook_harness.cuda.emulator.ptx import Instruction
 
 SMALLEST_NORMAL = {"f16": 2.0**-14, "bf16": 2.0**-126, "f32": 2.0**-126, "f64": 2.0**-1022}
 _FUNCTIONS = {"sqrt": "sqrt", "abs": "fabs", "ex2": "exp2", "lg2": "log2", "sin": "sin", "cos": "cos"}
@@ -71,7 +71,7 @@ def evaluate(emit: Emitter, op: Instruction, type_: str, values: list[str]) -> s
 def _directed(emit: Emitter, op: Instruction, values: list[str], mode: str) -> str:
     if op.type == "f64" or op.opcode in ("div", "rcp", "sqrt"):
         name = {"rcp": "fdiv", "sqrt": "sqrt", "fma": "fma", "mad": "fma"}.get(op.opcode, f"f{op.opcode}")
-        return on_host(emit, name, mode, op.type, op.type, *[real(1)] * (op.opcode == "rcp"), *values)
+        return on_host(emit, name, mode, op.type, op.type, *([real(1), *values] if op.opcode == "rcp" else values))
     # `expf` needs this case, so it has faster ways. AVX-512 has the very instruction.
     if len(values) == 3 and jit.host_has("avx512f"):
         return emit.call(

@@ -8,8 +8,8 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+from notebook_harness.cuda.compile.ptx import BITS, Instruction, UnsupportedError
 from notebook_harness.cuda.emulator.program import Product
-from notebook_harness.cuda.emulator.ptx import BITS, Instruction, UnsupportedError
 from notebook_harness.cuda.emulator.state import C
 
 _HALF_WMMA = "m16n16k16 m8n32k16 m32n8k16"

@@ -1,10 +1,10 @@
 """Arithmetic in half and bfloat16, singly and in pairs. It is done in wider types, and rounded once."""
 
+from notebook_harness.cuda.compile.ptx import Instruction
 from notebook_harness.cuda.emulator.emitter import Emitter
 from notebook_harness.cuda.emulator.instructions.floating import SMALLEST_NORMAL, clamp, evaluate, flops, zero_below
 from notebook_harness.cuda.emulator.instructions.rounding import narrow, shorten, two_sum, widen
 from notebook_harness.cuda.emulator.instructions.table import HALVES, define
-from notebook_harness.cuda.emulator.ptx import Instruction
 
 
 def _flushed(emit: Emitter, op: Instruction, value: str, single: str) -> str:

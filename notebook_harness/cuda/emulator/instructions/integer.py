@@ -1,8 +1,8 @@
 """Integer arithmetic."""
 
+from notebook_harness.cuda.compile.ptx import BITS, Instruction, Register
 from notebook_harness.cuda.emulator.emitter import Emitter, llvm
 from notebook_harness.cuda.emulator.instructions.table import INTEGERS, SIGNED, define
-from notebook_harness.cuda.emulator.ptx import BITS, Instruction, Register
 
 _CARRY = Register("carry flag", "pred")
 

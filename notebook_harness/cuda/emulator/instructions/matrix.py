@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from notebook_harness.cuda.emulator import ptx
+from notebook_harness.cuda.compile import ptx
+from notebook_harness.cuda.compile.ptx import BITS, Instruction, Operand, UnsupportedError
 from notebook_harness.cuda.emulator.accesses import COLLECTIVE, ThreadEmitter
 from notebook_harness.cuda.emulator.emitter import items, llvm
 from notebook_harness.cuda.emulator.instructions.fragments import MMA_SHAPES, WMMA_SHAPES, Fragment, product_of
 from notebook_harness.cuda.emulator.instructions.table import define
-from notebook_harness.cuda.emulator.ptx import BITS, Instruction, Operand, UnsupportedError
 from notebook_harness.cuda.emulator.state import C
 
 _TYPES = "f16 bf16 tf32 f32 f64 s8 u8 s4 u4 s32"

@@ -1,13 +1,13 @@
 """Moves, loads, stores and atomics. Threads take turns, so any update is already atomic."""
 
-from notebook_harness.cuda.emulator import ptx
+from notebook_harness.cuda.compile import ptx
+from notebook_harness.cuda.compile.ptx import BITS, Instruction, Operand, UnsupportedError
 from notebook_harness.cuda.emulator.accesses import ThreadEmitter
 from notebook_harness.cuda.emulator.emitter import Emitter, items, llvm
 from notebook_harness.cuda.emulator.instructions.floating import SMALLEST_NORMAL, zero_below
 from notebook_harness.cuda.emulator.instructions.half import pack, unpack
 from notebook_harness.cuda.emulator.instructions.rounding import shorten
 from notebook_harness.cuda.emulator.instructions.table import BYTES, FLOATS, INTEGERS, WORDS, define
-from notebook_harness.cuda.emulator.ptx import BITS, Instruction, Operand, UnsupportedError
 from notebook_harness.cuda.emulator.state import C
 
 _SPACES = "global shared local const param"

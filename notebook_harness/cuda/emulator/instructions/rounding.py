@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from notebook_harness.cuda.compile.ptx import BITS
 from notebook_harness.cuda.emulator.emitter import Emitter, llvm, real
-from notebook_harness.cuda.emulator.ptx import BITS
 
 DIRECTED = "rz rm rp"
 _HOST_MODES = {"rz": 0, "rp": 2, "rm": 3}

@@ -1,8 +1,8 @@
 """Barriers and fences."""
 
+from notebook_harness.cuda.compile.ptx import Instruction
 from notebook_harness.cuda.emulator.accesses import ThreadEmitter
 from notebook_harness.cuda.emulator.instructions.table import define
-from notebook_harness.cuda.emulator.ptx import Instruction
 from notebook_harness.cuda.emulator.state import C
 
 _LARGEST_FIELD = (1 << C.BARRIER_SHIFT) - 1

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from notebook_harness.cuda.emulator.ptx import Instruction, UnsupportedError
+from notebook_harness.cuda.compile.ptx import Instruction, UnsupportedError
 
 #: Takes an `Emitter`, or a `ThreadEmitter` if only kernels have the instruction.
 Lowering = Callable[[Any, Instruction], None]

@@ -1,9 +1,9 @@
 """Shuffles, votes and reductions across a warp. A lane offers a value, waits, and then reads the others'."""
 
+from notebook_harness.cuda.compile.ptx import Instruction, Operand
 from notebook_harness.cuda.emulator.accesses import ThreadEmitter
 from notebook_harness.cuda.emulator.emitter import items
 from notebook_harness.cuda.emulator.instructions.table import define
-from notebook_harness.cuda.emulator.ptx import Instruction, Operand
 from notebook_harness.cuda.emulator.state import C
 
 #: In the order of `Across` in warps.cuh, after MATCH.

@@ -5,8 +5,8 @@ import re
 import struct
 from dataclasses import dataclass, field
 
-from notebook_harness.cuda.emulator import ptx
-from notebook_harness.cuda.emulator.ptx import BITS, Operand, UnsupportedError
+from notebook_harness.cuda.compile import ptx
+from notebook_harness.cuda.compile.ptx import BITS, Operand, UnsupportedError
 
 _TOKEN = re.compile(
     r"""\s+ | //[^\n]* | /\*.*?\*/ | \.section\b[^{]*\{[^}]*\}
