@@ -46,16 +46,16 @@ void softmax(float* y, const float* x, int rows, int n) {
 }"""
 
 #: In a new process: the time of a first launch, and the memory that a second, larger one adds.
-FIRST_LAUNCH = """import re, resource, sys, time, numpy as np, notebook_harness as nh
+FIRST_LAUNCH = """import psutil, re, sys, time, numpy as np, notebook_harness as nh
 peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
-now = lambda: time.process_time() + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])  # NVRTC runs in a child
+compiling = lambda: sum(sum(child.cpu_times()[:4]) for child in psutil.Process().children())  # NVRTC is a child
 def launch(rows):
     renamed = {"partial": "partial" + sys.argv[2]}  # each version then has PTX of its own
     nh.Kernel(sys.argv[1], "softmax_rows", defines=renamed)(y, x, 1024, grid=rows, block=128)
 x, y = np.ones((2, int(sys.argv[3]), 1024), np.float32)
-start = now()
+start = time.process_time()
 launch(1)
-seconds, before = now() - start, peak()
+seconds, before = time.process_time() - start + compiling(), peak()
 launch(len(x))
 print(seconds, peak() - before)"""
 

@@ -60,3 +60,10 @@ def test_each_operand_is_read_once_and_with_no_bank_conflicts():
         loads = [line for line in launch.counters.lines if line.shared_requests and not line.bytes_read]
         assert loads and not any(line.bank_conflicts for line in loads)
         assert (launch.counters.bytes_read, launch.counters.flops) == (2 * 64 * 64 * 2, 2 * 64**3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", ["dense", "batch_matmul"])
+def test_on_a_gpu(op):
+    report = nh.validate(nh.layers.CATALOGUE[op].spec(), dtypes=["float16", "bfloat16"], device="cuda")
+    assert report.ok, report
