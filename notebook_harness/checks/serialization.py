@@ -43,7 +43,7 @@ def check_serialization(validation: Validation) -> Result:
 
 
 def _round_trip(point: Point, layer: Layer) -> Layer:
-    saved = storage.load(*storage.dump(call_layer(layer.save)))
+    saved = storage.round_trip(call_layer(layer.save))
     if point.spec.rebuild is None:
         return call_layer(layer.rebuilt, saved)
     fresh = as_layer(call_layer(point.spec.rebuild), "result of rebuild")

@@ -17,7 +17,8 @@ from notebook_harness.numerics.floats import as_type, is_float
 from notebook_harness.numerics.tolerance import Arrays
 
 _BACKWARD_SEED = 2**31
-_HEAVY = 2**18
+#: In elements: of all weights, and of one.
+_HEAVY, _HUGE = 2**18, 2**22
 _NUMERICS = Path(__file__).parents[1] / "numerics"
 _T = TypeVar("_T")
 
@@ -87,6 +88,10 @@ class Runner:
     @property
     def state(self) -> dict[str, np.ndarray]:
         return {state_name(name): array for name, array in self._state.items()}
+
+    def worth_nudging(self, arrays: Arrays) -> dict[str, np.ndarray]:
+        """Without any weight so large that a copy costs more than a call. What it multiplies stands for it."""
+        return {name: array for name, array in arrays.items() if name not in self.weights or array.size <= _HUGE}
 
     def on(self, layer: Layer, seed: int | None = None) -> Self:
         """The same calls to this very layer, which has the same weights and state."""

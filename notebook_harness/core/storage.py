@@ -16,7 +16,7 @@ def dump(saved: Saved) -> tuple[str, bytes]:
     # safetensors' NumPy side has no bfloat16, so those arrays travel as their bits.
     as_bits = [name for name, array in saved.arrays.items() if array.dtype.name == "bfloat16"]
     arrays = {
-        name: np.array(array.view(np.uint16) if name in as_bits else array, order="C")
+        name: np.asarray(array.view(np.uint16) if name in as_bits else array, order="C")
         for name, array in saved.arrays.items()
     }
     header = {"version": FORMAT_VERSION, "settings": saved.settings, "bfloat16": as_bits}
@@ -31,3 +31,9 @@ def load(text: str, content: bytes) -> Saved:
     return Saved(
         header["settings"], arrays | {name: arrays[name].view(dtype_of("bfloat16")) for name in header["bfloat16"]}
     )
+
+
+def round_trip(saved: Saved) -> Saved:
+    """What loading it again would give. The arrays travel one at a time, so that only one is ever held as bytes."""
+    arrays = {name: load(*dump(Saved({}, {name: array}))).arrays[name] for name, array in saved.arrays.items()}
+    return Saved(load(*dump(Saved(saved.settings, {}))).settings, arrays)

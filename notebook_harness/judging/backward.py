@@ -1,19 +1,16 @@
 """A point with an upstream gradient: the layer's gradients there, and those of a finer backward."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
 
 import numpy as np
 
 from notebook_harness.core.runner import attempt, weight_name
+from notebook_harness.judging.memo import Memo
 from notebook_harness.judging.point import Evaluation, Point
 from notebook_harness.numerics.floats import as_type, is_float, wide
 from notebook_harness.numerics.noise import random_signed
 from notebook_harness.numerics.tolerance import Arrays
-
-_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -25,9 +22,9 @@ class FinerBackward:
     is_own: bool
 
 
-class Backward:
+class Backward(Memo):
     def __init__(self, point: Point, upstream: Arrays | None = None) -> None:
-        self.point, self._kept = point, dict[Callable[..., Any], Any]()
+        self.point = point
         rng, outputs = point.case.rng("upstream"), point.outputs.items()
         #: In float64, but exact in each output's dtype.
         self.upstream = upstream or {
@@ -36,12 +33,6 @@ class Backward:
 
     def with_upstream(self, upstream: Arrays) -> "Backward":
         return Backward(self.point, {**self.upstream, **upstream})
-
-    def once(self, derive: Callable[["Backward"], _T]) -> _T:
-        """`derive(self)`, computed the first time only."""
-        if derive not in self._kept:
-            self._kept[derive] = derive(self)
-        return self._kept[derive]
 
     @cached_property
     def targets(self) -> list[str]:
@@ -81,8 +72,3 @@ class Backward:
 def backward_at(point: Point) -> Backward:
     """Under the point's own upstream gradient, which the checks share."""
     return point.once(Backward)
-
-
-def results_at(point: Point) -> dict[str, np.ndarray]:
-    """The outputs, and the gradients by their targets' names."""
-    return {**point.outputs, **backward_at(point).gradients}

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -32,6 +32,8 @@ _WIDEST = 1 / 8
 _JUMP_STEPS, _JUMP_MARGIN = (16, 16, 16, 16, 4, 4), 2
 #: A bend of fewer roundings than this, in a float32 sum, is the noise of the form that shows it.
 _LEAST_JUMP = 1000
+#: A result with more elements is measured on its own, and only if it must be.
+_HUGE = 2**22
 _STEEP_STEPS = tuple(4.0**-power for power in range(1, 7))
 
 
@@ -44,6 +46,9 @@ class _Gauge:
     call: Callable[[Runner, Arrays], Arrays]
     arrays: Arrays
     results: Arrays
+
+    def of(self, names: Collection[str]) -> "_Gauge":
+        return replace(self, results={name: self.results[name] for name in names})
 
     def on(self, runner: Runner) -> tolerance.Function:
         return functools.partial(attempt, self.call, runner)
@@ -103,7 +108,7 @@ class _Bounds:
             relative = self._relative(
                 name, self._terms[name], replace(self.arithmetic, narrow_sums=True) if narrow_sums else None
             )
-            response = 0.0 if self._is_self_measured else self._response[name]
+            response = 0.0 if self._is_self_measured else self._response_of(name)
             self._derived[name, narrow_sums] = self._allowed(name, relative, response)
         return self._derived[name, narrow_sums]
 
@@ -154,7 +159,13 @@ class _Bounds:
 
     @cached_property
     def _response(self) -> dict[str, np.ndarray]:
-        return self._conditioning(self._gauge, with_parts=not self._is_self_measured)
+        small = [name for name, result in self.got.items() if result.size <= _HUGE]
+        return self._conditioning(self._gauge.of(small), with_parts=not self._is_self_measured)
+
+    def _response_of(self, name: str) -> np.ndarray:
+        if self.got[name].size <= _HUGE:
+            return self._response[name]
+        return self._conditioning(self._gauge.of([name]), with_parts=True)[name]
 
     def _capped(self, response: Arrays, cap: float) -> dict[str, np.ndarray]:
         return {
@@ -197,7 +208,12 @@ class _OutputBounds(_Bounds):
 
     def _make_gauge(self, form: Evaluation | None = None) -> _Gauge:
         form = form or self.point.finest
-        return _Gauge(form, type(form.runner).forward, {**form.arrays, **form.runner.state}, form.outputs)
+        return _Gauge(
+            form,
+            type(form.runner).forward,
+            {**form.runner.worth_nudging(form.arrays), **form.runner.state},
+            form.outputs,
+        )
 
     def __getitem__(self, name: str) -> Bound:
         steep = Refinement(lambda: self._steep[name], excuses.STEEP)
@@ -253,13 +269,7 @@ class _GradientBounds(_Bounds):
                 Evaluation(point.runner, point.arrays, point.outputs, point.arithmetic.eps),
                 backward.gradients,
             )
-        # A frozen weight stands for others like it, and nudging it would cost a copy.
-        moving = {
-            n: x
-            for n, x in form.arrays.items()
-            if n in point.inputs or n in backward.targets or not form.runner.is_heavy
-        }
-        arrays = {**moving, **form.runner.state, **backward.upstream}
+        arrays = {**form.runner.worth_nudging(form.arrays), **form.runner.state, **backward.upstream}
         return _Gauge(
             form, lambda runner, at: runner.gradients(at, at), arrays, {name: found[name] for name in self.got}
         )

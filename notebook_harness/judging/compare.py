@@ -9,11 +9,10 @@ from notebook_harness.core.result import Comparison
 from notebook_harness.judging.excuses import Excuse
 from notebook_harness.numerics import patterns
 from notebook_harness.numerics.floats import is_float, peak
-from notebook_harness.numerics.statistics import Element, ErrorStats, absolute_error, error_ratio, sensitivity
+from notebook_harness.numerics.statistics import CHUNK, Element, ErrorStats, absolute_error, error_ratio, sensitivity
 
 #: Of a larger array, statistics are taken over about this many elements. The verdict is taken over all.
 _SAMPLED = 2**12
-_CHUNK = 2**16
 
 #: The error allowed in each element, or in all alike. It may cost calls.
 Allowance = Callable[[], np.ndarray | float]
@@ -125,12 +124,11 @@ def _sample(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _worst(got: np.ndarray, expected: np.ndarray, allowed: np.ndarray) -> Element | None:
-    """A piece at a time, so that a large array needs no copies of its own size."""
     flat_got, flat_expected = got.reshape(-1), expected.reshape(-1)
     flat_allowed = np.broadcast_to(allowed, got.shape).reshape(-1)
     worst = None
-    for start in range(0, got.size, _CHUNK):
-        piece = slice(start, start + _CHUNK)
+    for start in range(0, got.size, CHUNK):
+        piece = slice(start, start + CHUNK)
         errors = absolute_error(flat_got[piece], flat_expected[piece])
         ratios = error_ratio(errors, flat_allowed[piece])
         if ratios[at := int(np.argmax(ratios))] > (worst.ratio if worst else -1):

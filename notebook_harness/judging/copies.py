@@ -94,7 +94,7 @@ class Copies:
             return self._known_eps
         case, inputs = self._plainest
         runner, given = self.runner_of(reference, case), reference.widened(inputs)
-        arrays = given if runner.is_heavy and any(is_float(x.dtype) for x in given.values()) else given | runner.weights
+        arrays = runner.worth_nudging(given | runner.weights)
         if not (outputs := attempt(runner.forward, arrays)):
             return None
         return effective_epsilon(lambda at: attempt(runner.forward, at), arrays, outputs, case.rng("eps")) or coarsest

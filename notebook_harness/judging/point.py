@@ -1,9 +1,7 @@
 """A layer on concrete arrays, with its float64 reference: drawn from a case, or recorded in a model."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,12 +12,11 @@ from notebook_harness.judging import copies as copying
 from notebook_harness.judging.batch_axes import Batching, batching_of, sample_size
 from notebook_harness.judging.copies import Copies
 from notebook_harness.judging.effort import FULL, Effort
+from notebook_harness.judging.memo import Memo
 from notebook_harness.judging.reference import Reference
 from notebook_harness.numerics import floats
 from notebook_harness.numerics.floats import is_float, scale_of
 from notebook_harness.numerics.tolerance import Arithmetic, Arrays
-
-_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -39,7 +36,7 @@ class Evaluation:
 
 
 @dataclass(eq=False)
-class Point:
+class Point(Memo):
     """What it computes is kept, and shared by the checks. Don't write to its arrays."""
 
     copies: Copies
@@ -59,7 +56,6 @@ class Point:
         self.tied = self.tied or self.case.values == "ties"
         #: Outputs that are known to be right.
         self.stored: Arrays | None = None
-        self._kept: dict[Callable[..., Any], Any] = {}
 
     def with_inputs(self, inputs: Arrays, tied: bool = False) -> "Point":
         """This case and this copy of the layer, with some inputs replaced."""
@@ -77,18 +73,6 @@ class Point:
         if reference := self.copies.reference:
             runner = self.copies.runner_of(reference, self.case)
             self._reference = Evaluation(runner, self.inputs, expected, reference.eps)
-
-    def once(self, derive: Callable[["Point"], _T]) -> _T:
-        """`derive(self)`, computed the first time only."""
-        if derive not in self._kept:
-            self._kept[derive] = derive(self)
-        return self._kept[derive]
-
-    def forget(self) -> None:
-        """Frees all that can be computed again."""
-        self._kept.clear()
-        for name in [name for name in vars(self) if isinstance(getattr(Point, name, None), cached_property)]:
-            del vars(self)[name]
 
     @cached_property
     def runner(self) -> Runner:

@@ -26,6 +26,8 @@ from notebook_harness.numerics.tolerance import Arrays, nudged
 _INHERITED = ("precision", "tolerance", "bitwise", "seed")
 #: A point with more elements in its arrays keeps nothing between checks, if there are others.
 _LARGE = 2**19
+#: Nor does one with more than this, in any case.
+_HUGE = 2**24
 
 
 @dataclass(frozen=True)
@@ -128,7 +130,13 @@ class Validation:
 
     def release(self, point: Point) -> None:
         """To be called when a check is done with a point."""
-        if len(self.cases) > 1 and sum(array.size for array in point.arrays.values()) > _LARGE:
+        size = sum(array.size for array in point.arrays.values())
+        if size > _HUGE or (size > _LARGE and len(self.cases) > 1):
+            point.forget()
+
+    def close(self) -> None:
+        """Points refer to what refers to them, so Python would free their arrays only much later."""
+        for point in self._sweep.points if "_sweep" in vars(self) else ():
             point.forget()
 
     @cached_property

@@ -86,7 +86,7 @@ def slope(change: Callable[[float], np.ndarray], eps: float, h: float, size: np.
     coarse, fine = (ahead - behind) / (2 * h), (half_ahead - half_behind) / h
     right, left = (4 * half_ahead - ahead) / h, (behind - 4 * half_behind) / h
     value, error, floor = (4 * fine - coarse) / 3, np.abs(coarse - fine) + np.abs(right - left), size * (eps / h)
-    noise = floor * (_AMPLIFIED if eps < EPS32 else _ABOVE_ROUNDING)
+    noise = np.maximum(floor, rms(floor)) * _AMPLIFIED if eps < EPS32 else floor * _ABOVE_ROUNDING
     smooth = np.isfinite(value) & (error <= step_size(eps) * (np.abs(value) + rms(value)) + noise)
     return Slope(h, value, error, floor, np.ones_like(smooth), right, left).where(smooth)
 

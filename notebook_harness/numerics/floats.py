@@ -79,7 +79,7 @@ def ordinary(values: ArrayLike) -> np.ndarray:
 
 def scale_of(array: np.ndarray) -> float:
     """The rms of the ordinary elements."""
-    flat = (array if array.dtype == np.float32 else wide(array)).ravel()
+    flat = (array if array.dtype == np.float32 else wide(array)).reshape(-1)
     size = math.sqrt(_squares(flat))
     return (size if 1 / _MASKED < size < _MASKED else norm(ordinary(flat))) / max(flat.size, 1) ** 0.5
 

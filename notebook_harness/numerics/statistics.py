@@ -9,6 +9,9 @@ from numpy.typing import DTypeLike
 
 from notebook_harness.numerics.floats import epsilon, finite, is_float, scale_of, smallest_normal, wide
 
+#: Elements of a large array that are taken at a time, so that it needs no copies of its own size.
+CHUNK = 2**16
+
 
 @dataclass(frozen=True)
 class Moments:
@@ -103,9 +106,13 @@ def ulp(size: np.ndarray, dtype: DTypeLike) -> np.ndarray:
 def sensitivity(expected: np.ndarray, allowed: np.ndarray) -> tuple[float, float] | tuple[None, None]:
     """The smallest relative fault past the allowed error: in the whole array, and in any one element. An element
     counts there as no smaller than the array's rms. None for an array with no value but zero."""
-    size = np.abs(finite(expected))
-    if not size.any():
-        return None, None
+    whole, single, rms = np.inf, 0.0, scale_of(expected)
+    flat_expected, flat_allowed = expected.reshape(-1), np.broadcast_to(allowed, expected.shape).reshape(-1)
+    found = False
     with np.errstate(all="ignore"):
-        whole = np.min(allowed / size, where=size > 0, initial=np.inf)
-        return float(whole), float(np.max(allowed / np.maximum(size, scale_of(size))))
+        for start in range(0, expected.size, CHUNK):
+            size, limit = np.abs(finite(flat_expected[start : start + CHUNK])), flat_allowed[start : start + CHUNK]
+            found = found or bool(size.any())
+            whole = min(whole, float(np.fmin.reduce(limit / size, initial=np.inf)))
+            single = max(single, float(np.fmax.reduce(limit / np.maximum(size, rms), initial=0.0)))
+    return (whole, single) if found else (None, None)

@@ -57,7 +57,8 @@ def pooled(values: np.ndarray) -> np.ndarray:
 
 def magnitude(expected: np.ndarray, response: np.ndarray | float, floor: float) -> np.ndarray:
     """The size at which each element is rounded. `response` is from `conditioning`."""
-    return pooled(np.asarray(np.maximum(np.maximum(np.abs(finite(expected)), response), floor)))
+    size = np.asarray(np.abs(finite(expected)))
+    return pooled(np.maximum(np.maximum(size, response, out=size), floor, out=size))
 
 
 def nudged(arrays: Arrays, step: float, rng: np.random.Generator, keep_ties: bool = False) -> dict[str, np.ndarray]:
@@ -85,7 +86,7 @@ def _changes(function: Function, arrays: Arrays, results: Arrays) -> dict[str, n
     """From `results` to those at `arrays`. One that is missing or not finite says nothing, and counts as no change."""
     found = function(arrays)
     return {
-        name: finite(wide(found[name]) - wide(old))
+        name: np.asarray(finite(wide(found[name]) - wide(old)))
         if name in found and found[name].shape == old.shape
         else np.zeros(old.shape)
         for name, old in results.items()
@@ -100,8 +101,9 @@ def conditioning(
     largest: dict[str, np.ndarray] = {}
     for _ in range(nudges):
         for name, change in _changes(function, nudged(arrays, step, rng), results).items():
-            largest[name] = np.maximum(largest[name], np.abs(change)) if name in largest else np.abs(change)
-    return {name: change / step for name, change in largest.items()}
+            size = np.abs(change, out=change)
+            largest[name] = np.maximum(largest.get(name, size), size, out=size)
+    return {name: np.divide(change, step, out=change) for name, change in largest.items()}
 
 
 def bends(

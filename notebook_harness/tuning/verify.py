@@ -109,6 +109,7 @@ def _judge(plan: Plan, name: str, got: np.ndarray, expected: np.ndarray) -> Meas
     compared = compare(got, expected, bounds.bound(point, "output"))
     if not compared.ok and rounding.narrow_sums:
         compared = compare(got, expected, bounds.with_narrow_sums(point, "output"))
+    point.forget()
     if not compared.ok:
         return _failed(name, compared)
     if not np.isfinite(floats.wide(expected)).any():

@@ -39,6 +39,7 @@ def summarise(spec: Spec, device: str | None = None, target: str = "", informing
             with session.using(log=[]):
                 results = [blame(result, validation) for result in results]
                 exhibits = spec.subject.exhibits(validation.spec)
+    validation.close()
     not_run = [name for name in CHECKS if name not in names and _judges_by_default(name)]
     return Summary(
         spec.title,

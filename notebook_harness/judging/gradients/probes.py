@@ -160,7 +160,7 @@ class Prober:
         """How far the reading's terms move when the point is nudged by `relative`: its conditioning, and any kink that
         so small a change could cross."""
         h, largest = probe.slope.step, 0.0
-        moving = {n: x for n, x in self.form.arrays.items() if n in self.point.inputs or not self.form.runner.is_heavy}
+        moving = self.form.runner.worth_nudging(self.form.arrays)
         for number, sign in itertools.product(range(_NUDGES), (1, -1)):
             near = {
                 **self.form.arrays,

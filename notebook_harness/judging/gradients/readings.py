@@ -14,6 +14,7 @@ from notebook_harness.judging.gradients.probes import Probe, Prober
 from notebook_harness.judging.point import Point
 from notebook_harness.numerics import differences
 from notebook_harness.numerics.floats import EPS32, EPS64, finite, norm, peak, scale_of, wide
+from notebook_harness.numerics.statistics import CHUNK
 from notebook_harness.numerics.tolerance import ROUNDINGS, Arithmetic, Arrays, effective_epsilon
 
 #: On the spread of a sum of independent errors, each of which is already at its bound.
@@ -22,7 +23,6 @@ _MARGIN = 2
 _SPLITS = 8
 #: In float64, even terms that are this many times their outputs leave no error worth the name.
 _HUGE_TERMS = 1e3
-_CHUNK = 2**18
 
 
 @dataclass(frozen=True)
@@ -224,8 +224,8 @@ def _products(gradient: np.ndarray, along: np.ndarray, x: np.ndarray) -> tuple[f
     """Σ g·v, the norm of g·v, and that of g·(|x| + |v|) where v isn't zero. Elsewhere g may be anything."""
     total, sizes, stepped = 0.0, [], []
     flat = [array.reshape(-1) for array in (gradient, along, x)]
-    for start in range(0, along.size, _CHUNK):
-        g, v, at = (wide(array[start : start + _CHUNK]) for array in flat)
+    for start in range(0, along.size, CHUNK):
+        g, v, at = (wide(array[start : start + CHUNK]) for array in flat)
         g = g if v.all() else np.where(v != 0, g, 0.0)
         total += float(g @ v)
         sizes.append(norm(g * v))

@@ -86,6 +86,7 @@ def _swept(
                 result = run_check(check, validation.narrowed(validation.cases[:1]) if one_case else validation)
                 lines = [line for line in result.message.splitlines() if not line.strip().startswith("rerun:")]
                 found[check] = as_a_part(replace(result, message="\n".join(lines)))
+    validation.close()
     return found
 
 

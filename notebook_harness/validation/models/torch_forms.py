@@ -165,6 +165,7 @@ class TwoForms:
                 builder.compare(
                     point, spoken(name), _same_masking(theirs, expected), expected, limit, "the first model gives"
                 )
+        point.forget()
         return as_a_part(builder.conclude(f"own error {own:.2g}", zeros_count=True)), own
 
     def _note_other_choices(self, call: Call, mine: list[np.ndarray], theirs: list[np.ndarray]) -> None:

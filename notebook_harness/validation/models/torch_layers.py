@@ -150,6 +150,7 @@ class _Inspection:
             checks = [check for check in self.checks if check != "gpu" or validation.launches]
             fingerprint = self.recorded.fingerprint(call)
             swept = self.sweeps.results(call.path, validation.points[0], fingerprint, checks, not call.children)
+        validation.close()
         if (log := session.current().log) is not None:
             log += validation.launches
         return tuple(filter(None, (joined(real[check], swept.get(check)) for check in self.checks)))
