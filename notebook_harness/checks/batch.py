@@ -26,6 +26,8 @@ from notebook_harness.numerics.tolerance import Arrays
 _DECLARE = 'If there is a batch axis, name it "batch" in the input shapes. If there is none, pass batched=False.'
 #: A batch that only splits into more pieces than this is split in two.
 _MOST_PIECES = 64
+#: So many elements, with a correlation this near 1, are on a line by no chance.
+_TELLING, _ON_A_LINE = 32, 1e-12
 
 
 def check_batch(validation: Validation) -> Result:
@@ -132,7 +134,8 @@ class _Batch:
         ):
             pass
         elif point.is_random:
-            unverified.append("batch: a random layer's samples can't be moved or split, only given new neighbours")
+            unverified.append("batch: a random layer's samples can't be moved, only given other neighbours")
+            self._with_fewer_neighbours()
         elif self._reordered():
             self._split()
         return self.inexact
@@ -195,6 +198,17 @@ class _Batch:
                 continue
             return self._compare(self._per_sample(results), rows, "when the other samples in the batch change", kept)
         return True
+
+    def _with_fewer_neighbours(self) -> None:
+        """For a random layer, whose first samples often draw the same numbers in a smaller batch."""
+        point, rows = self.point, self.rows[:-1]
+        if not (point.case.values == "normal" and self._allows(len(rows))):
+            return
+        results = self._per_sample(point.runner.forward(self.batching.taken(point.arrays, rows)))
+        for name, got in results.items():
+            expected = self._take(name, self.whole[name], rows)
+            if got.shape == expected.shape and got.size >= _TELLING and _same_draws(wide(got), wide(expected)):
+                self._compare({name: got}, rows, f"when a batch of {self.size} is split to {len(rows)}")
 
     def _draws(self, arrays: Arrays) -> object:
         """A layer that draws only for some elements, as RReLU does, shifts its stream with the neighbours."""
@@ -293,3 +307,10 @@ class _Batch:
         self.builder.add(
             self.point, headline, f"at {list(map(int, at))}: {both}", kind=f"{subject} (bitwise)", arrays=arrays
         )
+
+
+def _same_draws(got: np.ndarray, expected: np.ndarray) -> bool:
+    """Other draws would scatter the two. The same ones leave them on one straight line."""
+    return bool(
+        np.corrcoef(got.ravel(), expected.ravel())[0, 1] > 1 - _ON_A_LINE and (got == 0).sum() == (expected == 0).sum()
+    )

@@ -4,9 +4,9 @@ import functools
 
 import numpy as np
 
-from notebook_harness.core.result import Result
+from notebook_harness.core.result import Result, Status
 from notebook_harness.core.runner import attempt
-from notebook_harness.judging import columns
+from notebook_harness.judging import columns, domain
 from notebook_harness.judging.bounds import bound
 from notebook_harness.judging.compare import compare
 from notebook_harness.judging.messages import spoken
@@ -34,7 +34,7 @@ def check_reference(validation: Validation) -> Result:
     if reference and reference.independent:
         return builder.conclude(f"matches the reference on {cases}", zeros_count=True)
     builder.unverified.append(_NO_REFERENCE)
-    if not reference or (validation.points and not compared):
+    if not (reference and compared):
         return builder.skip("no reference was given, and the layer has no finer float64 form to test its rounding")
     return builder.conclude(
         f"matches its own {reference.dtype} form on {cases}, which tests rounding and not the formula"
@@ -55,6 +55,10 @@ def _judge(point: Point, builder: ResultBuilder) -> bool:
     if not _judge_shapes(point, builder):
         return True
     reference, independent = point.reference, point.has_independent_reference
+    if not independent and domain.is_nan_at_this_size(point):
+        headline = "most of the output is NaN on standard-normal inputs of this size, though none is at a smaller"
+        builder.add(point, headline, "If that is right, give reference= to say so.", status=Status.INCOMPLETE)
+        return True
     finer = reference is not None and (independent or reference.eps < epsilon(point.case.dtype))
     # A copy that does some steps in float32 is still finer in the others, if there are any.
     if reference is None or not (finer or _differs(point)):
@@ -70,9 +74,9 @@ def _judge(point: Point, builder: ResultBuilder) -> bool:
         if not point.spec.subject.is_recorded and (wanted := _other_dtype(point, name)):
             builder.add(point, f"{subject} is {got.dtype}, but should be {wanted}")
         compared = compare(got, expected, bound(point, name).times(1 if finer else 2), point.case.id, subject)
-        fine_grained = compared.ok and independent and point.case.values == "normal" and point.effort.thorough
-        if fine_grained and (tighter := columns.tighter_bound(point, name, compared, functools.partial(_pair, name))):
-            compared = compare(got, expected, tighter, point.case.id, subject)
+        # ONNX Runtime's approximations of sigmoid and erf are good to an absolute error only.
+        if independent and not point.spec.subject.is_recorded:
+            compared = columns.with_small_columns(point, name, compared, functools.partial(_pair, name))
         builder.keep(point, compared, source)
     return True
 

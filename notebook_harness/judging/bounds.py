@@ -15,7 +15,7 @@ from notebook_harness.judging.backward import Backward, backward_at
 from notebook_harness.judging.compare import EXACT, Bound, Refinement
 from notebook_harness.judging.point import Evaluation, Point
 from notebook_harness.numerics import differences, tolerance
-from notebook_harness.numerics.floats import EPS32, finite, is_float, ordinary, peak, rms, scale_of
+from notebook_harness.numerics.floats import EPS32, finite, is_float, ordinary, peak, rms, scale_of, wide
 from notebook_harness.numerics.tolerance import ROUNDINGS, SHORT_SUM, Arithmetic, Arrays
 
 _NUDGES = 3
@@ -32,6 +32,8 @@ _WIDEST = 1 / 8
 _JUMP_STEPS, _JUMP_MARGIN = (16, 16, 16, 16, 4, 4), 2
 #: A bend of fewer roundings than this, in a float32 sum, is the noise of the form that shows it.
 _LEAST_JUMP = 1000
+#: A function that bends by this share of how far it moves, over the widest of those steps, is far from linear.
+_BENT = 1 / 3
 #: A result with more elements is measured on its own, and only if it must be.
 _HUGE = 2**22
 _STEEP_STEPS = tuple(4.0**-power for power in range(1, 7))
@@ -56,6 +58,9 @@ class _Gauge:
     @property
     def function(self) -> tolerance.Function:
         return self.on(self.form.runner)
+
+    def function_of_some(self, changed: Arrays) -> Arrays:
+        return self.function({**self.arrays, **changed})
 
 
 class _Bounds:
@@ -143,9 +148,7 @@ class _Bounds:
         }
         if not any(is_float(x.dtype) for x in moving.values()):
             moving = dict(gauge.arrays)
-        return tolerance.counted_terms(
-            lambda at: gauge.function({**gauge.arrays, **at}), moving, gauge.results, self._most_terms, rng
-        )
+        return tolerance.counted_terms(gauge.function_of_some, moving, gauge.results, self._most_terms, rng)
 
     def _conditioning(self, gauge: _Gauge, with_parts: bool) -> dict[str, np.ndarray]:
         step = max(self.arithmetic.eps, tolerance.SMALLEST_STEP)
@@ -233,6 +236,15 @@ class _OutputBounds(_Bounds):
         return tolerance.bends(gauge.function, gauge.arrays, gauge.results, steps, rng, self.keeps_ties, heights)
 
     @cached_property
+    def is_far_from_linear(self) -> bool:
+        """As attention or a norm is on large inputs, and as a ReLU network never is."""
+        gauge, rng = self._gauge, self.point.case.rng("linearity")
+        inputs = {name: gauge.arrays[name] for name in self.point.inputs}
+        function = gauge.function_of_some
+        bent = (tolerance.nonlinearity(function, inputs, gauge.results, _STEEP_STEPS[0], rng) for _ in range(_NUDGES))
+        return any(share > _BENT for share in bent)
+
+    @cached_property
     def steepness(self) -> float:
         """How many times steeper than it is here, some saturated output gets nearby."""
         floats = [] if self._is_self_measured else [name for name, y in self.got.items() if is_float(y.dtype)]
@@ -240,7 +252,13 @@ class _OutputBounds(_Bounds):
 
     def _floor(self, name: str) -> float:
         """A result that cancels, as 1 + erf(x) does, keeps the rounding of its usual size."""
-        return typical_outputs(self.point)[name] * (1.0 if self.point.stored else min(1.0, self.point.input_scale))
+        point = self.point
+        if point.stored or point.input_scale >= 1:
+            return typical_outputs(point)[name]
+        # Small inputs make small terms, unless the output has settled on a constant.
+        y = point.finest.outputs[name]
+        settled = y.size > 1 and differences.spread(y) < scale_of(y) / 4
+        return typical_outputs(point)[name] * (1.0 if settled else point.input_scale)
 
     def _least(self, name: str) -> np.ndarray:
         return self._shortest(name) * tolerance.magnitude(self.point.finest.outputs[name], 0.0, self.arithmetic.tiny)
@@ -295,7 +313,38 @@ class _GradientBounds(_Bounds):
 
         cancelling = Refinement(lambda: cancelling_terms(self.backward, name, self.arithmetic), excuses.CANCELLING)
         narrow = [Refinement(half_sums, excuses.NARROW_SUMS)] if "16" in self.point.case.dtype else []
-        return super().__getitem__(name).then(*narrow, cancelling)
+        found = super().__getitem__(name).then(*narrow, cancelling)
+        if self.point.effort.thorough or self._is_self_measured or self.got[name].size > _HUGE:
+            return found
+        one_nudge = (
+            Refinement(lambda: self._by_one_nudge(name)),
+            Refinement(lambda: self._kinks_crossed(name), excuses.JUMP),
+        )
+        return Bound(found.first, found.refinements if found.is_measured else (*one_nudge, *found.refinements))
+
+    # A large point nearly always misses its first bound, and one call nearly always shows why.
+
+    @cached_property
+    def _one_nudge(self) -> tuple[float, dict[str, np.ndarray]]:
+        """Its size, and how far it moves each gradient."""
+        gauge = self._gauge.of([name for name, result in self.got.items() if result.size <= _HUGE])
+        runner, step = gauge.form.runner, min(max(_JUMP_STEPS) * self.arithmetic.eps, _WIDEST / 2)
+        function = gauge.on(runner.on(runner.layer.roughened(step) or runner.layer))
+        found = tolerance.conditioning(function, gauge.arrays, gauge.results, step, self.point.case.rng("one nudge"), 1)
+        return step, {name: response * step for name, response in found.items()}
+
+    def _is_jump(self, name: str) -> bool:
+        return peak(self._one_nudge[1][name]) > _LEAST_JUMP * self.arithmetic.eps * peak(self._gauge.results[name])
+
+    def _by_one_nudge(self, name: str) -> np.ndarray | float:
+        step, moved = self._one_nudge
+        return 0.0 if self._is_jump(name) else self._allowed(name, self._shortest(name), moved[name] / step)
+
+    def _kinks_crossed(self, name: str) -> float:
+        """Among millions of units, rounding tips a few over their kinks, and the nudge tips others, and more."""
+        moved, error = self._one_nudge[1][name], finite(wide(self.got[name]) - self._gauge.results[name])
+        explained = self._is_jump(name) and rms(error) <= _JUMP_MARGIN * rms(moved)
+        return _JUMP_MARGIN**2 * peak(moved) if explained else 0.0
 
     @cached_property
     def _stock(self) -> set[str]:
@@ -356,21 +405,20 @@ def _term_factors(backward: Backward) -> list[tuple[float, float]]:
 
 
 def cancelling_terms(backward: Backward, target: str, arithmetic: Arithmetic) -> float:
-    """The most that the excuse of that name allows an element of a gradient."""
-    point, scale = backward.point, max(1.0, backward.point.input_scale)
+    """The most that the excuse of that name allows an element of a gradient. The reference must show a cause."""
+    point, scale, outputs = backward.point, max(1.0, backward.point.input_scale), backward.point.once(_OutputBounds)
     uses = sum(u.size for u in backward.upstream.values()) / point.arrays[target].size
-    terms = max(upstream * max(output, 1.0) for upstream, output in backward.once(_term_factors))
-    terms *= uses**0.5 * scale * (1.0 if target in point.inputs else scale)
+    terms = max(upstream * max(output, 1.0) for upstream, output in backward.once(_term_factors)) * uses**0.5
     # Beside a steep stretch, the terms are as large as its slope, and what was saved for them is that sensitive too.
-    steepness = point.once(_OutputBounds).steepness ** 2
-    x = point.inputs.get(target)
-    if point.case.values == "normal":
+    growth = outputs.steepness**2
+    if point.case.values == "normal" and (x := point.inputs.get(target)) is not None and x.ndim > 1:
         # A short row can lie near zero, which is such a stretch for whatever divides by its norm.
-        nearest = np.sqrt(np.mean(finite(x) ** 2, -1)).min() if x is not None and x.ndim > 1 else 1.0
-        if (steepness := max(steepness, 1 / (nearest or 1.0))) <= _JUMP_MARGIN**2:
-            return 0.0  # no term is large
-    terms *= steepness
-    return ROUNDINGS * arithmetic.factor * arithmetic.eps * terms
+        growth = max(growth, 1 / (np.sqrt(np.mean(finite(x) ** 2, -1)).min() or 1.0))
+    if point.case.values != "normal" and outputs.is_far_from_linear:  # so inputs are multiplied together inside
+        growth *= scale * (1.0 if target in point.inputs else scale)
+    elif growth <= _JUMP_MARGIN**2:
+        return 0.0
+    return ROUNDINGS * arithmetic.factor * arithmetic.eps * terms * growth
 
 
 def typical_outputs(point: Point) -> Mapping[str, float]:

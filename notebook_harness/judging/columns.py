@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from notebook_harness.judging.compare import Bound, Compared
+from notebook_harness.judging.compare import Bound, Compared, compare
 from notebook_harness.judging.point import Point
 from notebook_harness.numerics import tolerance
 from notebook_harness.numerics.floats import finite, is_float
@@ -47,19 +47,20 @@ def steady(point: Point, measure: Measure, got: np.ndarray, error: np.ndarray, s
     return suspects
 
 
-def tighter_bound(point: Point, name: str, compared: Compared, measure: Measure, least: float = 0.0) -> Bound | None:
-    """A bound that some small column fails, after the whole array has passed its own. No error under `least` counts.
+def with_small_columns(point: Point, name: str, compared: Compared, measure: Measure, least: float = 0.0) -> Compared:
+    """A comparison that has passed, or in its place one that some small column fails.
 
     A column may be small through cancellation, and then its error is noise of the array's size. So only a steady
-    error counts.
+    error counts, and one under `least` only if it is a large share of its column.
     """
-    if not is_float(compared.got.dtype) or not compared.got.size:
-        return None
+    wanted = compared.ok and point.has_ordinary_values and point.effort.thorough
+    if not (wanted and is_float(compared.got.dtype) and compared.record.ratio):
+        return compared
     got, expected, arithmetic = finite(compared.got), finite(compared.expected), point.arithmetic
     error, relative = got - expected, arithmetic.relative_error(point.most_terms(expected, point.arrays))
     for along in column_axes(got.shape, name in point.runner.weights):
         level = np.abs(expected).max(along, keepdims=True)
-        own = np.maximum(SLACK * relative * np.maximum(level, arithmetic.tiny / arithmetic.eps), least)
+        own = np.maximum(np.maximum(SLACK * relative * level, np.minimum(least, level / 4)), arithmetic.tiny)
         suspects = np.abs(error) > own
         if not suspects.any():
             continue
@@ -67,5 +68,6 @@ def tighter_bound(point: Point, name: str, compared: Compared, measure: Measure,
         suspects &= (own < compared.allowed) & ((got != 0) | (level >= SLACK * max(arithmetic.eps, least)))
         suspects = steady(point, measure, got, error, suspects & (suspects.mean(along, keepdims=True) >= 0.5))
         if (wrong := suspects.mean(along, keepdims=True) >= 0.5).any():
-            return Bound(np.where(wrong, own, compared.allowed).copy)
-    return None
+            tighter = Bound(np.where(wrong, own, compared.allowed).copy)
+            return compare(compared.got, compared.expected, tighter, compared.record.case, compared.record.subject)
+    return compared

@@ -25,6 +25,8 @@ class Copies:
     def __init__(self, spec: Spec, reference_eps: float | None = None) -> None:
         """`reference_eps` saves measuring the reference, and vouches that it draws the numbers that the layer does."""
         self.spec, self._known_eps = spec, reference_eps
+        #: Whether a backward on float64 arrays computes in float64, for each one that has been measured.
+        self.exact_backwards: dict[tuple[object, ...], bool] = {}
         self._originals: dict[tuple[object, ...], Runner] = {}
 
     def runner(self, case: Case) -> Runner:

@@ -9,7 +9,6 @@ import numpy as np
 from notebook_harness.core.case import Case
 from notebook_harness.core.result import Finding, Status
 from notebook_harness.cuda import session
-from notebook_harness.judging.messages import counted
 from notebook_harness.judging.shrinking import Shrinker, alike, resized
 from notebook_harness.judging.validation import Validation
 from notebook_harness.numerics import patterns
@@ -93,22 +92,27 @@ def _causes(finding: Finding, same: list[Finding], shrinker: Shrinker) -> Iterat
         return
     cases = [Case.parse(f.case, case.seed) for f in same if f.case]
     if finding.status == Status.CRASHED:
-        yield from _sizes_to_declare(cases, shrinker.validation)
+        yield from _sizes_to_declare(cases, shrinker)
     elif "expected" in finding.arrays:
+        launches = (launch for launch in shrinker.validation.launches if launch.case == case.id)
+        yield from dict.fromkeys(
+            str(warning) for launch in launches for warning in launch.warnings if warning.reaches_output
+        )
         yield from _approximations(case, shrinker) or _coarser_arithmetic(finding, case, shrinker)
     if all(c.values.startswith(("offset", "scale")) for c in cases) and shrinker.passes(replace(case, values="normal")):
         yield "Only extreme values show this: ordinary ones pass. If they can't occur, give nh.Input(low=, high=)."
 
 
-def _sizes_to_declare(failing: list[Case], validation: Validation) -> Iterator[str]:
-    """For an exception that follows one size."""
+def _sizes_to_declare(failing: list[Case], shrinker: Shrinker) -> Iterator[str]:
+    """For an exception that follows one size: it goes when that size alone is changed to one that worked."""
+    validation = shrinker.validation
     bad = {case.id for case in failing}
     working = [p.case for p in validation.points if p.case.id not in bad and p.case.variant == failing[0].variant]
     for name in failing[0].sizes if working else ():
         good = sorted({case.sizes[name] for case in working})
-        if not any(case.sizes.get(name) in good for case in failing):
-            sizes = counted(len(good), "size") if len(good) > 1 else "the size"
-            yield f"If the layer is meant only for {sizes} of {name} that ran, declare dims={{{name!r}: {good}}}."
+        mended = resized(failing[0], name, max(good, key=[case.sizes[name] for case in working].count))
+        if not any(case.sizes.get(name) in good for case in failing) and not shrinker.crashes(mended):
+            yield f"If the layer is meant only for the sizes of {name} that ran, declare dims={{{name!r}: {good}}}."
             return
     if failing[0].sizes and not working and len(validation.cases) > 1:
         yield "If the layer takes only some sizes, declare them with dims= or where=."

@@ -1,7 +1,7 @@
 """Which cases say nothing about a layer. Only the spec or the reference can decide that; the rest are excuses."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -21,6 +21,8 @@ from notebook_harness.numerics.floats import all_finite, as_type, is_float, wide
 
 #: No epsilon matters beside inputs with a larger rms.
 _SMALL = 2
+#: An epsilon under a root changes the result by half of itself over the mean square. This leaves a margin.
+_EPSILONS = 4
 _NUDGE, _STEADY = 2.0**-7, 0.25
 #: Inputs this many times larger, or as large as this, leave an epsilon behind.
 _LOUDER, _LOUDER_IN_HALF, _LOUDEST = 2.0**40, 2.0**8, 2.0**12
@@ -60,6 +62,18 @@ def outside(point: Point) -> str:
     return "the reference is not finite" if extreme or not any(np.isfinite(y).any() for y in outputs) else ""
 
 
+def is_nan_at_this_size(point: Point) -> bool:
+    """A layer's own copy gives NaN wherever the layer does, so that can't excuse a size larger than one that works."""
+    plainest = point.copies.plainest
+    if point.case.values != "normal" or all(size <= plainest.sizes[name] for name, size in point.case.sizes.items()):
+        return False
+    outputs = point.reference.outputs if point.reference else attempt(lambda: point.outputs)
+    if not any(is_float(y.dtype) and 2 * np.isnan(wide(y)).sum() > y.size for y in outputs.values()):
+        return False
+    plain = Point(point.copies, replace(point.case, sizes=plainest.sizes))
+    return all(map(all_finite, attempt(lambda: plain.outputs).values()))
+
+
 def is_usable(point: Point) -> bool:
     """For arrays that a check has made up."""
     return not (point.reference_error or outside(point))
@@ -68,7 +82,7 @@ def is_usable(point: Point) -> bool:
 def dropped(point: Point, is_plainest: bool) -> Dropped | None:
     """The plainest case gets no excuse for an epsilon, so that a fault that is everywhere can't pass for one."""
     case, asked_for = point.case, point.case.values == "example" or not _has_examples(point)
-    if reason := outside(point):
+    if (reason := outside(point)) and (point.has_independent_reference or not is_nan_at_this_size(point)):
         # A layer's own copy gives NaN wherever the layer does, which says nothing of where it should.
         unexplained = not point.has_independent_reference and case.values == "normal" and "finite" in reason
         return Dropped(case, reason, is_a_gap=asked_for and (unexplained or point.reference_error is not None))
@@ -82,11 +96,17 @@ def dropped(point: Point, is_plainest: bool) -> Dropped | None:
 
 
 def is_an_accident(point: Point, ran: Sequence[Case]) -> bool:
-    """A stock part that refuses a size between sizes that work, or a batch, was handed the wrong shape."""
+    """A size that `dims` lists can't be refused. And a stock part that refuses a size between sizes that work, or a
+    batch, was handed the wrong shape."""
     error, case = _own_error(point), point.case
-    if error is None or case.values != "normal" or point.spec.subject.refusal(error) != Refusal.BY_A_PART:
-        return False
     others = [other.sizes for other in ran if other.variant == case.variant]
+    if error is None or case.values != "normal":
+        return False
+    listed = () if point.spec.subject.is_recorded else point.spec.allowed_sizes
+    if any(all(sizes[name] != case.sizes[name] for sizes in others) for name in listed):
+        return True
+    if point.spec.subject.refusal(error) != Refusal.BY_A_PART:
+        return False
     return all(
         any(sizes[name] <= size for sizes in others) and any(sizes[name] >= size for sizes in others)
         for name, size in case.sizes.items()
@@ -140,6 +160,10 @@ def _differs_by_epsilon(point: Point, name: str) -> bool:
         return False
     wrong = compare(point.outputs[name], point.finest.outputs[name], bound(point, name)).ratios() > 1
     if not (wrong.any() and np.isfinite(error[wrong]).all() and got[wrong].all()):
+        return False
+    rows = [np.mean(wide(x) ** 2, -1).min() for x in point.inputs.values() if is_float(x.dtype) and x.ndim and x.size]
+    share = _EPSILONS * point.arithmetic.eps / max(min(rows, default=1.0), np.finfo(np.float64).tiny)
+    if (np.abs(error) > share * tolerance.magnitude(point.finest.outputs[name], np.abs(got), 0.0))[wrong].any():
         return False
     near = point.with_inputs(
         tolerance.nudged(point.inputs, max(_NUDGE, 2 * point.arithmetic.eps), point.case.rng("eps"))

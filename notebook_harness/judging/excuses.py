@@ -20,7 +20,7 @@ SELF_MEASURED_SHARE = 1 / 8
 JUMP = Excuse(
     "jump",
     "rounding alone could cross a threshold, a kink or a tie",
-    "twice the jump that the reference makes within 16 ulps; with no reference, an eighth of the elements",
+    "twice the jump that the reference makes within 16 ulps (in a large gradient, twice their rms); with no reference, an eighth of the elements",
 )
 CHOICE = Excuse(
     "other choice",
@@ -35,8 +35,8 @@ STEEP = Excuse(
 CANCELLING = Excuse(
     "cancelling terms",
     "a gradient carries the rounding of large terms that cancel, as attention's does on large inputs",
-    "four roundings of upstream gradient × output × input × the square of any steep stretch, "
-    "and only for an error that changes at nearby points; on standard-normal values, only beside such a stretch",
+    "four roundings of upstream gradient × output × input, where the reference is steep nearby or far from linear; "
+    "never an error that stays the same at nearby points",
 )
 PARTS = Excuse(
     "rounded parts",
@@ -71,7 +71,7 @@ REFUSED = Excuse(
 OWN_EPSILON = Excuse(
     "own epsilon",
     "the layer adds its dtype's epsilon, so its float64 copy is another function",
-    "cases with small inputs, where the difference is smooth and goes when the inputs grow",
+    "a smooth difference that goes when the inputs grow, of at most 4 epsilons over a row's mean square",
 )
 QUIRK = Excuse(
     "stock quirk", "a stock torch module breaks a check by design", "the check runs with that module neutralised"

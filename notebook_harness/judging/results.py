@@ -187,7 +187,9 @@ class ResultBuilder:
             self._best_map = rank, ErrorMap(title, shape, _pooled_cells(compared.ratios()))
 
     def skip(self, reason: str) -> Result:
-        return self._failure() or self._result(Status.SKIPPED, reason)
+        """Unless the sweep lost so many cases that the check might have applied."""
+        lost = self._too_few_cases()
+        return self._failure() or self._result(Status.INCOMPLETE if lost else Status.SKIPPED, lost or reason)
 
     def inform(self, message: str) -> Result:
         """A pass with no comparison behind it, unless there are findings."""
@@ -207,19 +209,27 @@ class ResultBuilder:
         held = [comparison for comparison in sharp if comparison.case not in self._weak]
         return self._result(Status.PASSED, passed + stated_sensitivity(held, self.validation.cases))
 
+    def _too_few_cases(self) -> str:
+        dropped = self.validation.dropped if self._walked else []
+        if dropped and not self.validation.points:
+            return f"every case is outside the layer's domain: {dropped[0].reason}\n  {_NARROW}"
+        if (gaps := [one for one in dropped if one.is_a_gap]) and len(gaps) > (count := len(self.validation.points)):
+            lost = f"only {count} of {count + len(gaps)} cases could be judged"
+            return f"{lost}: on {gaps[0].case}, {gaps[0].reason}\n  {_NARROW}"
+        return ""
+
     def _too_little(self, any_held: bool) -> str:
         """Why the comparisons, though none failed, don't make a pass."""
-        validation = self.validation
-        dropped = validation.dropped if self._walked else []
-        if dropped and not validation.points:
-            return f"every case is outside the layer's domain: {dropped[0].reason}\n  {_NARROW}"
+        if lost := self._too_few_cases():
+            return lost
         if not any_held:
             return "nothing could be compared: the values were zero or not finite, or the tolerance would accept zeros"
-        if (gaps := [one for one in dropped if one.is_a_gap]) and len(gaps) > len(validation.points):
-            lost = f"only {len(validation.points)} of {len(validation.points) + len(gaps)} cases could be judged"
-            return f"{lost}: on {gaps[0].case}, {gaps[0].reason}\n  {_NARROW}"
-        compared = {comparison.case for comparison in self.comparisons}
-        if 4 * len(compared - self._weak) < len(compared):
+        compared = {comparison.case for comparison in self.comparisons} | self._weak
+        # A recorded call is the only case, so there one comparison that needed no excuse is enough.
+        plain = self.validation.recording and any(
+            c.sensitivity and not (c.left_out or c.is_blind) for c in self.comparisons
+        )
+        if 4 * len(compared - self._weak) < len(compared) and not plain:
             names = ", ".join(dict.fromkeys(name for name, _ in self._excused))
             return f"most elements needed an excuse ({names}) on {len(self._weak)} of {counted(len(compared), 'case')}"
         return ""

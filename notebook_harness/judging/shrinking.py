@@ -50,9 +50,15 @@ class Shrinker:
         return shrunk, self._passing_neighbour(case, below, fails)
 
     def passes(self, case: Case) -> bool:
+        return self._status(case) == Status.PASSED
+
+    def crashes(self, case: Case) -> bool:
+        return not self.validation.spec.variant(case.variant).allows(case.sizes) or self._status(case) == Status.CRASHED
+
+    def _status(self, case: Case) -> Status:
         if case.id not in self._runs:
             self._runs[case.id] = self.run(case, in_a_hurry=True)
-        return self._runs[case.id].status == Status.PASSED
+        return self._runs[case.id].status
 
     def _smallest(self, case: Case, name: str, fails: Callable[[Case], bool]) -> tuple[Case, int | None]:
         """Bisects one size, and also gives the next smaller one."""

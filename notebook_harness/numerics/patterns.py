@@ -26,15 +26,17 @@ def how(got: np.ndarray, expected: np.ndarray) -> str:
         return "finite, though it should be " + ("NaN," if np.isnan(expected).all() else "infinite,")
     if not got.any():
         return "zero"
+    if got.size > 2 and (got == got.flat[0]).all() and not (expected == expected.flat[0]).all():
+        return f"stuck at {got.flat[0]:.6g}"
     if got.size > 2:
         with np.errstate(all="ignore"):
             (factor, scatter), (offset, offset_scatter) = _constant(got / expected, 1), _constant(got - expected, 0)
-        if scatter < _SPREAD:
+        if scatter < _SPREAD and not offset_scatter < scatter:
             return f"off by a constant factor of {factor:.6g}"
         if offset_scatter < _SPREAD:
             return f"off by a constant {offset:+.4g}"
         if scatter < _ROUGH_SPREAD and got.size >= _ENOUGH:
-            return f"off by a constant factor of about {factor:.3g}"
+            return f"off by a constant factor of about {1 + float(f'{factor - 1:.2g}'):.7g}"
     return "wrong"
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from notebook_harness.numerics.floats import EPS32, finite, is_float, ordinary, rms, wide
+from notebook_harness.numerics.floats import EPS32, EPS64, finite, is_float, norm, ordinary, scale_of, wide
 from notebook_harness.numerics.noise import per_value, uniform
 
 #: Named arrays: a call's inputs and weights, or its outputs, or its gradients.
@@ -25,6 +25,7 @@ SHORT_SUM, _SIXTEENTH = 256, 1 / 16
 #: The share of inputs whose nudge counts the terms of longer sums, and the margin on that count.
 _SPARSE, _COUNT_MARGIN = 2.0**-12, 4
 _SOURCE_STEP = 2.0**-10
+_NOISE_SAMPLES, _NOISE_STEP, _FLOAT64_NOISE = 12, 1e-5, 1e-11
 #: Finding the ties in a larger array would cost more than many calls.
 _SORTED = 2**20
 
@@ -160,23 +161,42 @@ def counted_terms(
     return terms
 
 
+def nonlinearity(function: Function, arrays: Arrays, results: Arrays, step: float, rng: np.random.Generator) -> float:
+    """How much the float results bend between a nudge and its opposite, as a share of how much they move."""
+    seed, floats = rng.integers(2**32), {name: y for name, y in results.items() if is_float(y.dtype)}
+    up, down = (
+        _changes(function, nudged(arrays, sign * step, np.random.default_rng(seed)), floats) for sign in (1, -1)
+    )
+    moves = {name: norm(ordinary(up[name] - down[name])) for name in floats}
+    return max((norm(ordinary(up[name] + down[name])) / moved for name, moved in moves.items() if moved), default=0.0)
+
+
 def effective_epsilon(function: Function, arrays: Arrays, results: Arrays, rng: np.random.Generator) -> float | None:
     """The arithmetic behind a function of float64 arrays: float64's, float32's, or None if coarser still.
 
-    Over small steps, the third difference of a smooth function is nothing but its rounding.
+    Over small steps, the third difference of a smooth function is nothing but its rounding. That of one float32
+    number is often zero, so a small result is tried along several directions.
     """
-    seed = rng.integers(2**32)
     floats = {name: y for name, y in results.items() if is_float(y.dtype) and y.size}
+    seeds = rng.integers(2**32, size=math.ceil(_NOISE_SAMPLES / min((y.size for y in floats.values()), default=1)))
 
     def change(step: float) -> list[np.ndarray]:
-        changes = _changes(function, nudged(arrays, step, np.random.default_rng(seed)), floats)
-        return [found.ravel()[:: found.size >> 16 | 1] for found in changes.values()]
+        each = [_changes(function, nudged(arrays, step, np.random.default_rng(seed)), floats) for seed in seeds]
+        return [
+            np.concatenate([found[name].ravel()[:: y.size >> 16 | 1] for found in each]) for name, y in floats.items()
+        ]
 
-    first, second, third = (change(k * 1e-5) for k in (1, 2, 3))
-    moved = sum(map(np.count_nonzero, third))
-    if 4 * moved < sum(found.size for found in third) and 4 * moved < sum(map(np.count_nonzero, change(1e-2))):
+    def noise(step: float) -> tuple[float, list[np.ndarray]]:
+        first, second, third = (change(k * step) for k in (1, 2, 3))
+        sides = zip(floats.values(), first, second, third, strict=True)
+        levels = [
+            np.quantile(np.abs(c - 3 * b + 3 * a)[c != 0], 0.75) / (scale_of(y) or 1) for y, a, b, c in sides if c.any()
+        ]
+        return float(max(levels, default=0.0)), third
+
+    level, changes = noise(_NOISE_STEP)
+    moved = sum(map(np.count_nonzero, changes))
+    if 4 * moved < sum(found.size for found in changes) and 4 * moved < sum(map(np.count_nonzero, change(1e-2))):
         return None
-    for y, a, b, c in zip(floats.values(), first, second, third, strict=True):
-        if c.any() and np.median(np.abs(c - 3 * b + 3 * a)[c != 0]) > 1e-11 * (rms(ordinary(y)) or 1):
-            return EPS32
-    return float(np.finfo(np.float64).eps)
+    # The kinks that a deep network crosses look like noise too, but fade faster than the step does.
+    return EPS64 if level < _FLOAT64_NOISE or 0 < noise(_NOISE_STEP / 32)[0] < level / 32 else EPS32

@@ -19,6 +19,7 @@ from notebook_harness.errors import UsageError
 from notebook_harness.judging.batch_axes import Batching, find_axes, resized
 from notebook_harness.judging.messages import describe_exception
 
+_HUGE = 2**22
 #: What every module has, and what says nothing of its formula.
 _BOOKKEEPING = ("_parameters", "_buffers", "_modules")
 
@@ -170,7 +171,8 @@ class RecordedModel:
         return None if None in inputs else Batching(size, named, outputs, resizable, call.arguments.hides_tensors)
 
     def layer(self, call: Call) -> ModuleCall:
-        """Of each part's weights, whose gradients its own call covers, only the smallest is judged again."""
+        """Of each part's weights, whose gradients its own call covers, only the smallest is judged again, and that
+        only if it isn't huge or nothing else is left."""
         assert call.arguments is not None
         module, covered = self.module(call), set()
         for child in call.children:
@@ -178,6 +180,10 @@ class RecordedModel:
             if child.arguments and child.arguments.tensors and child.path and (inner != child.path or not call.path):
                 trainable = [p for p in module.get_submodule(inner).parameters() if p.requires_grad]
                 covered |= set(map(id, sorted(trainable, key=torch.numel)[1:]))
+        rest = [p for p in module.parameters() if p.requires_grad and id(p) not in covered]
+        if call.children and any(p.numel() <= _HUGE for p in rest):
+            own = set(map(id, module.parameters(recurse=False)))
+            covered |= {id(p) for p in rest if p.numel() > _HUGE and id(p) not in own}
         left_out = [name for name, parameter in module.named_parameters() if id(parameter) in covered]
         return ModuleCall(module, call.arguments, self.model.training, left_out)
 

@@ -49,6 +49,10 @@ def _is_a(part: nn.Module, name: str) -> bool:
     return any(name in kind.__name__ and kind.__module__.startswith("torch.") for kind in kinds)
 
 
+def _is_stock_dropout(part: nn.Module) -> bool:
+    return isinstance(part, nn.modules.dropout._DropoutNd) and part.forward.__module__ == nn.modules.dropout.__name__
+
+
 def _setting(name: str, value: object) -> Callable[[Any], None]:
     return lambda part: setattr(part, name, value)
 
@@ -89,9 +93,9 @@ TABLE = (
     ),
     # Without its mask, the samples can be moved and split.
     _Row(
-        lambda part, _: isinstance(part, nn.modules.dropout._DropoutNd) and part.training and part.p > 0,
+        lambda part, _: _is_stock_dropout(part) and part.training and part.p > 0,
         ("batch",),
-        _setting("p", 0.0),
+        _setting("training", False),
     ),
     # Without autograd it would zero its padded positions, and so be another function than with it.
     _Row(lambda part, _: isinstance(part, nn.TransformerEncoder), (ALWAYS,), _setting("use_nested_tensor", False)),

@@ -1,11 +1,12 @@
 """Whether a torch layer's exception is a deliberate check of its arguments."""
 
+import dis
 import functools
 import itertools
 import linecache
-import traceback
+from collections.abc import Iterator
 from pathlib import Path
-from types import FrameType, TracebackType
+from types import TracebackType
 
 import torch
 
@@ -18,38 +19,44 @@ _STOCK_NAMESPACES = ("aten", "prim", "prims", "quantized")
 
 
 def refusal(error: BaseException) -> Refusal:
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    frames = [entry.tb_frame for entry in _entries(error.__traceback__)]
     files = [Path(frame.f_code.co_filename) for frame in frames]
     if not frames or type(error).__module__.startswith("notebook_harness"):
         return Refusal.NONE
-    explicit = (
-        isinstance(error, AssertionError | NotImplementedError | torch.linalg.LinAlgError) or type(error) is ValueError
+    *_, trace = _entries(error.__traceback__)
+    # Python raises ValueError too, as when too few values are unpacked.
+    by_hand = dis.opname[trace.tb_frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
+    explicit = isinstance(error, AssertionError | NotImplementedError | torch.linalg.LinAlgError) or (
+        type(error) is ValueError and by_hand
     )
     if all(any(map(file.is_relative_to, _LIBRARIES)) for file in files):
         return Refusal.DELIBERATE
     if files[-1].is_relative_to(_TORCH / "nn"):
         return Refusal.DELIBERATE if explicit else Refusal.BY_A_PART
-    checked = isinstance(error, RuntimeError | ValueError) and _is_own_check(frames[-1], error.__traceback__)
+    checked = isinstance(error, RuntimeError | ValueError) and _is_own_check(trace)
     return Refusal.DELIBERATE if explicit or checked else Refusal.NONE
 
 
-def _is_own_check(frame: FrameType, trace: TracebackType | None) -> bool:
+def _entries(trace: TracebackType | None) -> Iterator[TracebackType]:
+    while trace:
+        yield trace
+        trace = trace.tb_next
+
+
+def _is_own_check(trace: TracebackType) -> bool:
     """`torch._check`, or TORCH_CHECK in an extension, which raises as a stock operator does: so see who was called."""
-    if Path(frame.f_code.co_filename).is_relative_to(_TORCH):
+    if Path((frame := trace.tb_frame).f_code.co_filename).is_relative_to(_TORCH):
         operator = frame.f_locals.get("self")
         name = getattr(operator, "_qualified_op_name", None) or getattr(operator, "_name", "aten")
         return frame.f_code.co_name.startswith("_check") or str(name).partition("::")[0] not in _STOCK_NAMESPACES
-    callee = _callee(frame, trace)
+    callee = _callee(trace)
     bound_by_pybind = type(getattr(callee, "__self__", None)).__name__.startswith(("PyCapsule", "pybind11"))
     return bound_by_pybind and not str(getattr(callee, "__module__", "")).startswith("torch.")
 
 
-def _callee(frame: FrameType, trace: TracebackType | None) -> object:
+def _callee(trace: TracebackType) -> object:
     """What the frame was calling, if its source spells that as a dotted name."""
-    while trace and trace.tb_next:
-        trace = trace.tb_next
-    if trace is None:
-        return None
+    frame = trace.tb_frame
     line, _, start, _ = next(itertools.islice(frame.f_code.co_positions(), trace.tb_lasti // 2, None))
     text = linecache.getline(frame.f_code.co_filename, line or 0).encode()[start or 0 :].decode(errors="replace")
     first, *attributes = text.partition("(")[0].strip().split(".")

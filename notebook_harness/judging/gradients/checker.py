@@ -146,8 +146,15 @@ class GradientChecker:
         plain = point.has_ordinary_values and point.case.sizes == point.copies.plainest.sizes
         wanted = plain and point.effort.thorough and target in reader.gradients
         for probe in directions.small_columns(reader, target) if wanted else ():
-            if probe.upstream.any() and not (settled := reader.settle(probe))[1].holds:
+            if not probe.upstream.any():
+                continue
+            if not (settled := reader.settle(probe))[1].holds:
                 return settled
+            # Coarse differences allow for the rounding of the whole array, which this column needn't have.
+            if self.prober.form.eps >= EPS32 and (
+                reading := reader.steady_miss(own := self.prober.at_its_own_size(probe))
+            ):
+                return own, reading
         return None
 
     def _record(self, reader: Reader, group: list[str], settled: list[tuple[Probe, Reading]]) -> None:
@@ -208,15 +215,12 @@ class GradientChecker:
 
         compared = under(limit)
         if compared.ok and excuses.CANCELLING in compared.excused:
-            # Terms that cancel leave noise, or exactly zero. An error that stays the same nearby is the formula's.
+            # Terms that cancel leave noise. An error that stays the same nearby is the formula's.
             strict, values = under(limit.without(excuses.CANCELLING)), finite(got)
-            suspects = (strict.ratios() > 1) & (values != 0)
+            suspects = strict.ratios() > 1
             if 2 * columns.steady(point, nearby, values, values - finite(expected), suspects).sum() > suspects.sum():
                 return strict
-        if compared.ok and point.has_ordinary_values and point.effort.thorough:
-            tighter = columns.tighter_bound(point, target, compared, nearby, least_error(backward, point.arithmetic))
-            return under(tighter) if tighter else compared
-        return compared
+        return columns.with_small_columns(point, target, compared, nearby, least_error(backward, point.arithmetic))
 
     @property
     def _may_sit_on_kinks(self) -> bool:
@@ -229,7 +233,7 @@ class GradientChecker:
             return
         for probe, reading, several in kinks.readings_on_kinks(self.own, target):
             if not reading.holds:
-                miss = Miss(self.own, target, probe, reading)
+                miss = Miss(self.own, target, probe, reading, on_a_kink=True)
                 if not (compared := miss.elements()).ok or several:
                     misses.report(miss, self.builder, compared)
                     return

@@ -27,6 +27,7 @@ class Miss:
     #: None for a gradient that isn't finite.
     probe: Probe | None = None
     reading: Reading | None = None
+    on_a_kink: bool = False
 
     @property
     def subject(self) -> str:
@@ -52,6 +53,8 @@ def report(miss: Miss, builder: ResultBuilder, compared: Compared | None = None)
     reader, target, point = miss.reader, miss.target, miss.reader.point
     kind = f"{target} wrong" if miss.probe else f"{target} not finite"
     headline = "{subject} is {pattern}"
+    if miss.on_a_kink:
+        headline = "{subject} is wrong on a kink, where it must lie between the one-sided slopes"
     if target not in reader.backward.gradients:
         why = "(nh.Input(grad=False) declares that)" if target in point.inputs else "and it isn't frozen"
         headline = f"{{subject}} is missing, although the output depends on it {why}"
@@ -82,7 +85,9 @@ def report(miss: Miss, builder: ResultBuilder, compared: Compared | None = None)
             f"{measured.sum():,} of its {measured.size:,} elements were measured; the others are NaN in `expected`",
         )
         headline = headline.replace("{pattern}", _pattern_of_a_sample(compared, measured))
-    builder.keep(point, compared, _SOURCE, headline, kind, _VERB, details, arrays)
+    builder.keep(
+        point, compared, "midway between them is" if miss.on_a_kink else _SOURCE, headline, kind, _VERB, details, arrays
+    )
     if first and np.isfinite(wide(compared.got)).all():
         some = np.flatnonzero(measured)[:: int(measured.sum()) // _PLOTTED + 1]
         sides = (tuple(wide(side).flat[some].tolist()) for side in (compared.expected, compared.got))

@@ -139,6 +139,12 @@ class Prober:
         """Without the outputs that ignore the direction, whose rounding would drown a small slope."""
         return replace(probe, upstream=probe.upstream * probe.slope.moved)
 
+    def at_its_own_size(self, probe: Probe) -> Probe:
+        """As if no output were rounded more coarsely than its own size asks, which one that cancels is."""
+        return replace(
+            probe, slope=replace(probe.slope, floor=np.abs(finite(self.y)) * self.form.eps / probe.slope.step)
+        )
+
     def without_waves(self, probe: Probe) -> Probe:
         """A step that spans whole periods of a wave can look smooth."""
         return self._narrowed(probe, self.slope(probe.directions, probe.slope.step * _ODD_STEP))

@@ -1,5 +1,6 @@
 """A backward read against a probe, with the error that a right one may have."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,6 +13,7 @@ from notebook_harness.judging.backward import Backward
 from notebook_harness.judging.bounds import cancellation, cancelling_terms
 from notebook_harness.judging.gradients.probes import Probe, Prober
 from notebook_harness.judging.point import Point
+from notebook_harness.judging.reference import weights_key
 from notebook_harness.numerics import differences
 from notebook_harness.numerics.floats import EPS32, EPS64, finite, norm, peak, scale_of, wide
 from notebook_harness.numerics.statistics import CHUNK
@@ -55,6 +57,7 @@ class Reader:
         # A float64 backward may have constants that were typed to float32's precision, or compute in float32.
         self.arithmetic = Arithmetic(EPS32, 0.0 if finer else own.tiny, own.factor) if finer or own.eps < EPS32 else own
         self._in_float64 = all(g.dtype == np.float64 for g in self.gradients.values())
+        self._drifts: dict[object, float] = {}
         self._masked: tuple[np.ndarray, Arrays] | None = None
 
     def gradient(self, target: str, probe: Probe | None = None) -> np.ndarray:
@@ -140,61 +143,77 @@ class Reader:
 
     def settle(self, probe: Probe) -> tuple[Probe, Reading]:
         """The final reading. All that widens it is measured on the reference, and a wrong gradient fails regardless."""
-        if (reading := self._settled(probe, 0.0)).holds or not np.isfinite(reading.analytic):
+        point, rng = self.point, self.point.case.rng("hidden kinks")
+        stated = point.effort.measures_first and point.case.values == "normal"
+        reading = self._settled(probe, self._drift(probe) if stated else 0.0)
+        if reading.holds or not np.isfinite(reading.analytic):
             return probe, reading
-        rng, prober = self.point.case.rng("hidden kinks"), self.prober
-        relative = max(map(self.relative_error, probe.directions))
-        drift, unchanged = _MARGIN * prober.drift(probe, relative), 0
+        drift, unchanged = self._drift(probe), 0
         for number in range(1 + _SPLITS):
             if (reading := self._settled(probe, drift)).holds or unchanged > 2:
                 break
-            narrower = prober.without_hidden_kinks(probe, rng) if number else prober.without_waves(probe)
+            narrower = self.prober.without_hidden_kinks(probe, rng) if number else self.prober.without_waves(probe)
             probe, unchanged = narrower, unchanged + 1 if narrower is probe else 0
         if reading.holds or self._is_exact:
             return probe, reading
         excused = replace(reading.widened(self._cancelling_terms(probe)), cancels=True)
         return probe, excused if excused.holds and not self._is_steady(probe, reading) else reading
 
+    def _drift(self, probe: Probe) -> float:
+        """A float64 backward has no rounding for conditioning to amplify, but large inputs amplify its constants."""
+        if self._in_float64 and self.point.has_ordinary_values and self._is_exact:
+            return 0.0
+        # Probes that move the same elements drift alike.
+        key = tuple((target, int(np.count_nonzero(along))) for target, along in probe.directions.items())
+        if key not in self._drifts:
+            self._drifts[key] = _MARGIN * self.prober.drift(probe, max(map(self.relative_error, probe.directions)))
+        return self._drifts[key]
+
     def _settled(self, probe: Probe, drift: float) -> Reading:
         tight = self.read(probe).widened(drift)
-        if tight.holds and self._in_float64:
+        if self._in_float64 and ((tight.holds and not self.point.effort.measures_first) or self._is_exact):
             return tight
         loose = self._loosely(probe, tight)
-        if tight.holds or not loose.holds:
+        if tight.holds or not loose.holds or not self.point.has_ordinary_values:
             return loose
-        if self._is_exact:
-            return tight
-        if not self.point.has_ordinary_values:
-            return loose
-        # A gradient that is small by design, and not through cancellation, is held to its own size.
+        return (
+            tight
+            if any(target not in self.gradients for target in probe.directions)
+            else self.steady_miss(probe, drift) or loose
+        )
+
+    def steady_miss(self, probe: Probe, drift: float = 0.0) -> Reading | None:
+        """A gradient that is small by design, and not through cancellation, is held to its own size."""
+        tight = self.read(probe).widened(drift)
         least = least_error(self.backward, self.arithmetic) * sum(map(self._length, probe.directions.values()))
         strict = replace(tight, allowed=max(columns.SLACK * tight.allowed, least))
-        if any(target not in self.gradients for target in probe.directions):
-            return tight
-        return strict if not strict.holds and self._is_steady(probe, strict) else loose
+        # Saturation gives exactly zero for a slope that is nearly zero.
+        saturated = not strict.analytic and abs(strict.numeric) <= columns.SLACK * least
+        return strict if not (strict.holds or saturated) and self._is_steady(probe, strict) else None
 
     @cached_property
     def _is_exact(self) -> bool:
-        """A forward may keep float64 while its backward drops to float32. Saturated values would hide that."""
-        point, backward = self.point, self.backward
-        if self._in_float64 and not point.has_ordinary_values:
-            plain = Point(point.copies, replace(point.case, sizes=point.copies.plainest.sizes, values="normal"))
-            backward = Backward(plain) if domain.is_usable(plain) else backward
-        if not self._in_float64 or (self.is_finer and not backward.finer):
-            return False
-        runner, arrays, gradients = _side(backward, self.is_finer)
-        rng = point.case.rng("eps")
-        return (
-            effective_epsilon(lambda at: attempt(runner.gradients, at, backward.upstream), arrays, gradients, rng)
-            == EPS64
-        )
+        """A forward may keep float64 while its backward drops to float32. That is measured on the plainest case."""
+        point, known = self.point, self.point.copies.exact_backwards
+        if self._in_float64 and (key := (self.is_finer, *weights_key(point.case))) not in known:
+            backward, plainest = self.backward, point.copies.plainest
+            if (point.case.sizes, point.case.values) != (plainest.sizes, plainest.values):
+                plain = Point(point.copies, replace(point.case, sizes=plainest.sizes, values=plainest.values))
+                backward = (
+                    Backward(plain)
+                    if domain.is_usable(plain) and attempt(lambda: Backward(plain).gradients)
+                    else backward
+                )
+            runner, arrays, gradients = _side(backward, self.is_finer)
+            function = functools.partial(attempt, lambda at: runner.gradients(at, backward.upstream))
+            measured = effective_epsilon(
+                function, runner.worth_nudging(arrays), gradients, backward.point.case.rng("eps")
+            )
+            known[key] = measured == EPS64 and bool(backward.finer or not self.is_finer)
+        return self._in_float64 and known[self.is_finer, *weights_key(point.case)]
 
     def _is_steady(self, probe: Probe, reading: Reading) -> bool:
-        """Whether its error stays the same at nearby points. Saturation gives zero for a slope that is nearly zero."""
-        if any(target not in self.gradients for target in probe.directions):
-            return True
-        if not (reading.analytic or abs(reading.numeric) > columns.SLACK * reading.allowed):
-            return False
+        """Whether its error stays the same at nearby points, as that of a formula does and rounding doesn't."""
 
         def measure(point: Point, nudge: Callable[[Arrays], Arrays]) -> tuple[np.ndarray, np.ndarray] | None:
             near = Backward(point, nudge(self.prober.shaped(probe.upstream)))

@@ -16,6 +16,8 @@ from notebook_harness.validation.models.recorded import as_a_part, coarsest, rec
 from notebook_harness.validation.running import run_check
 
 _LONGEST_CAUSE = 300
+#: How many of a node's attributes and optional inputs are left out at once.
+_MOST_OPTIONS = 2
 
 
 def node_validation(node: OnnxNode, inputs: Mapping[str, np.ndarray], options: Mapping[str, Any]) -> Validation:
@@ -69,8 +71,15 @@ def _doubt(node: OnnxNode, point: Point, inputs: Mapping[str, np.ndarray], optio
     widened = {name: as_type(x, np.float64) for name, x in inputs.items()}
     if _agreement(node.for_inputs(widened), widened, {**options, "precision": point.case.dtype}):
         return ""  # the runtime's own float64 kernel sides with the evaluator
-    for option, simpler, kept in node.without_each_option(inputs):
-        if _agreement(simpler, kept, options):
-            ignored = all(map(identical, _outputs(simpler, kept).values(), point.outputs.values()))
-            return "" if ignored else f"only through its {option}: without that they agree"
+    simplified = [(list[str](), node, dict(inputs))]
+    for _ in range(_MOST_OPTIONS):
+        simplified = [
+            ([*gone, option], less, kept)
+            for gone, one, given in simplified
+            for option, less, kept in one.without_each_option(given)
+        ]
+        for gone, simpler, kept in simplified:
+            if _agreement(simpler, kept, options):
+                ignored = all(map(identical, _outputs(simpler, kept).values(), point.outputs.values()))
+                return "" if ignored else f"only through its {' and its '.join(gone)}, without which they agree"
     return ""

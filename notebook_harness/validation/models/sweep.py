@@ -17,7 +17,7 @@ from notebook_harness.judging.batch_axes import Axes
 from notebook_harness.judging.effort import QUICK
 from notebook_harness.judging.point import Point
 from notebook_harness.judging.validation import Recording, Validation
-from notebook_harness.validation.models.recorded import SMALL, as_a_part
+from notebook_harness.validation.models.recorded import SMALL, as_a_part, skipped
 from notebook_harness.validation.running import run_check
 
 #: Axes are cut to these sizes, which differ so that swapped axes show.
@@ -27,6 +27,7 @@ _BATCHES = (1, 3)
 _VALUES, _MOST_WEIGHTS = ("normal", "negative", "scale0.01"), 2**24
 #: A block's parts get every kind of values, so a few are enough for the code that joins them.
 _BLOCK_VALUES = ("normal", "ties", "scale0.01", "scale10", "scale100", "offset+10", "offset+1000")
+_TOO_LARGE = "it is too large for the full sweep"
 _FAULTS = (Status.FAILED, Status.CRASHED)
 
 
@@ -37,14 +38,12 @@ class Sweeps:
     def results(
         self, name: str, real: Point, fingerprint: Hashable, checks: Sequence[str], plain: bool
     ) -> dict[str, Result]:
-        """A block, which isn't `plain`, is swept only if it is small. Only a sweep that found nothing is shared, so no
-        layer is blamed for another's fault."""
+        """A block is not `plain`. Only a clean sweep is shared, so no layer is blamed for another's fault."""
         weights = sum(weight.size for weight in real.runner.weights.values())
-        if not checks or (weights > SMALL and not plain):
+        if not checks:
             return {}
         if weights > _MOST_WEIGHTS:
-            why = "it is too large to sweep"
-            return {checks[0]: Result(checks[0], Status.SKIPPED, why, notes=(f"{name} is too large to sweep.",))}
+            return {checks[0]: skipped(checks[0], _TOO_LARGE)}
         small = _shrunk(real)
         key = (fingerprint, *((x.shape, x.dtype) for x in small.values()), *checks)
         if key in self._clean:
@@ -52,7 +51,7 @@ class Sweeps:
             return {c: replace(r, message=f"{r.message}, shared with {first}", seconds=0) for c, r in found.items()}
         full = weights + sum(x.size for x in small.values()) <= SMALL
         with progress.listening(progress.Listener()):  # a crash journal would take these results for the model's
-            found = _swept(real, small, checks, full, plain) if full or plain else {}
+            found = _swept(real, small, checks, full, plain)
         if not any(result.status in _FAULTS for result in found.values()):
             self._clean[key] = name, found
         return found
@@ -69,11 +68,12 @@ def _swept(
     spec = replace(real.spec, inputs=inputs, case=None, dims={BATCH: _BATCHES} if axes else {}, batched=bool(axes))
     if not full:
         sizes = dict.fromkeys(spec.size_names, _BATCHES[-1])
-        spec = replace(spec, cases=[Case(sizes, real.case.dtype, values).id for values in _VALUES])
+        loud = ("scale10" if "16" in real.case.dtype else "scale100",)
+        spec = replace(spec, cases=[Case(sizes, real.case.dtype, values).id for values in (_VALUES if plain else loud)])
     if full and not plain:
         spec = replace(spec, cases=[case.id for case in sweep.cases(spec) if case.values in _BLOCK_VALUES])
     if not any(argument.grad for argument in inputs.values()):  # then the kinds of values are all the same
-        spec = replace(spec, cases=[case.id for case in sweep.cases(spec) if case.values == "normal"])
+        spec = replace(spec, cases=[case.id for case in sweep.cases(spec) if case.values == "normal"] or spec.cases)
     reference = real.copies.reference
     validation = Validation(
         spec, recording=None if full else Recording(QUICK, None, reference.eps if reference else None)
@@ -82,22 +82,22 @@ def _swept(
     with session.using(log=validation.launches):
         for check in checks:
             one_case = not full and check not in ("reference", "differential")
-            if full or check != "layout":
+            if full or (check != "layout" if plain else check == "reference"):
                 result = run_check(check, validation.narrowed(validation.cases[:1]) if one_case else validation)
                 lines = [line for line in result.message.splitlines() if not line.strip().startswith("rerun:")]
                 found[check] = as_a_part(replace(result, message="\n".join(lines)))
     validation.close()
+    for check in [] if full else [check for check in checks if check not in found][:1]:
+        found[check] = skipped(check, _TOO_LARGE)
     return found
 
 
 def joined(real: Result | None, swept: Result | None) -> Result | None:
     """One result from those on real and on drawn inputs. A sweep that could compare nothing adds nothing."""
     if swept is None or swept.status not in (Status.PASSED, *_FAULTS):
-        if real:
-            return (
-                replace(real, notes=(*real.notes, *swept.notes)) if swept and swept.status == Status.SKIPPED else real
-            )
-        return swept and Result(swept.check, Status.SKIPPED, swept.message)
+        gaps = (f"drawn inputs, in some checks: {_TOO_LARGE}",) if swept and swept.message == _TOO_LARGE else ()
+        found = real or (swept and Result(swept.check, Status.SKIPPED, swept.message))
+        return found and replace(found, unverified=(*found.unverified, *gaps))
     seconds = swept.seconds + (real.seconds if real else 0)
     drawn = replace(swept, message=f"on drawn inputs, {swept.message}", seconds=seconds, notes=(), unverified=())
     if real is None or (swept.status in _FAULTS and not real.status.is_failure):

@@ -1,5 +1,6 @@
 """Pairs the calls of two torch models by name, and measures each pair's own and accumulated error."""
 
+import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -16,12 +17,16 @@ from notebook_harness.core.layer import Layer
 from notebook_harness.core.result import Plot, Result, Series, Status, Table
 from notebook_harness.core.runner import Runner
 from notebook_harness.core.summary import PartSummary
+from notebook_harness.judging import columns
 from notebook_harness.judging.bounds import bound
+from notebook_harness.judging.compare import compare
 from notebook_harness.judging.messages import counted, describe_exception, some_of, spoken
+from notebook_harness.judging.point import Point
 from notebook_harness.judging.results import ResultBuilder
 from notebook_harness.numerics.floats import (
     as_type,
     epsilon,
+    identical,
     is_float,
     largest,
     ordinary,
@@ -44,6 +49,7 @@ from notebook_harness.validation.models.recorded import (
 _ROUTER = re.compile("router|gate|gating|moe|expert", re.IGNORECASE)
 CHECK = "compare"
 _NOTES_SHOWN = 3
+_FIRST_GIVES = "the first model gives"
 _COLUMNS = ("depth", "layer", "class", "own error", "accumulated error", "verdict")
 
 
@@ -152,19 +158,35 @@ class TwoForms:
         point, builder, own = validation.point(validation.cases[0]), ResultBuilder(validation, CHECK), np.nan
         with builder.catching(point):
             other = recorded_spec(layers[1], inputs[1], dtypes[1], **options)
-            got = list(
-                Runner(layers[1], other, self.seed)
-                .forward(dict(zip(other.arguments, inputs[1].values(), strict=True)))
-                .values()
+            runner, given = (
+                Runner(layers[1], other, self.seed),
+                dict(zip(other.arguments, inputs[1].values(), strict=True)),
             )
-            pairs = {name: (got[shared[n]], y) for n, (name, y) in enumerate(point.outputs.items()) if n in shared}
+
+            def paired(at: Point) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+                same = {
+                    name: x
+                    for name, x in at.inputs.items()
+                    if at is not point and name in given and identical(given[name], point.inputs[name])
+                }
+                got = list(runner.forward(given | same).values())
+                return {name: (got[shared[n]], y) for n, (name, y) in enumerate(at.outputs.items()) if n in shared}
+
+            def both(name: str, near: Point, _: object) -> tuple[np.ndarray, np.ndarray]:
+                return paired(near)[name]
+
+            pairs = paired(point)
             own = _relative_error(*zip(*pairs.values(), strict=True))
             for name, (theirs, expected) in pairs.items():
                 # Beside half precision, float32's own rounding is nothing.
                 limit = bound(point, name).times(2 if dtypes[0] == dtypes[1] else 1)
-                builder.compare(
-                    point, spoken(name), _same_masking(theirs, expected), expected, limit, "the first model gives"
-                )
+                if theirs.shape != expected.shape:
+                    builder.compare(point, spoken(name), theirs, expected, limit, _FIRST_GIVES)
+                    continue
+                compared = compare(_same_masking(theirs, expected), expected, limit, point.case.id, spoken(name))
+                if dtypes[0] == dtypes[1]:
+                    compared = columns.with_small_columns(point, name, compared, functools.partial(both, name))
+                builder.keep(point, compared, _FIRST_GIVES)
         point.forget()
         return as_a_part(builder.conclude(f"own error {own:.2g}", zeros_count=True)), own
 
@@ -221,6 +243,13 @@ class TwoForms:
                 part=first.result.part,
                 findings=findings,
             )
+        whole = next((pair.result for pair in pairs if pair.call is self.root), None)
+        # A tolerance that is too wide for a deep model leaves its parts to speak. No output at all doesn't.
+        if whole is None or (whole.status == Status.SKIPPED and not any(c.is_blind for c in whole.comparisons)):
+            return replace(
+                result,
+                message=f"the models' outputs were not compared: {whole.headline if whole else 'there are none'}",
+            )
         if passed := sum(pair.result.status == Status.PASSED for pair in pairs):
             at_the_end = f"the error at the output is {pairs[-1].accumulated:.2g} (relative rms)"
             lines = [f"{counted(passed, 'layer')} within tolerance; {at_the_end}", *self.notes[:_NOTES_SHOWN]]
@@ -247,9 +276,15 @@ def _shared_outputs(call: Call, twin: Call) -> dict[int, int]:
     """From the first side's outputs to the other's, by number. Eager attention gives its weights, and fused doesn't."""
     theirs = {path: number for number, path in enumerate(twin.output_paths)}
     found = {number: theirs[path] for number, path in enumerate(call.output_paths) if path in theirs}
+    # What each side has left over may be the same outputs under other names.
+    mine, others = (
+        [n for n in range(len(call.outputs)) if n not in found],
+        [n for n in theirs.values() if n not in found.values()],
+    )
+    renamed = [call.outputs[n].shape for n in mine] == [twin.outputs[n].shape for n in others]
     return (
-        {n: n for n in range(len(call.outputs))}
-        if len(found) < len(call.outputs) == len(twin.outputs) and not found
+        dict(sorted((found | dict(zip(mine, others, strict=True))).items()))
+        if renamed or (not found and len(mine) == len(others))
         else found
     )
 

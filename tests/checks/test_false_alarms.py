@@ -1,0 +1,91 @@
+"""Right layers, as people write them today, that a derived bound or a probe could take for wrong."""
+
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from scipy import special
+from torch import nn
+from torch.nn import functional
+
+import notebook_harness as nh
+from tests.checks.test_wrong_passes import FEATURES, ROWS, module
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_group_norm_of_two_values(seed):
+    nh.validate(nn.GroupNorm(2, 4), [(16, 4, 1)], seed=seed, checks=["reference", "differential"]).raise_for_failures()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_scalar_loss_that_computes_in_float32(seed):
+    loss = nh.from_torch(lambda x, labels: functional.cross_entropy(x.float(), labels))
+    inputs = [(4, 10), nh.Input((4,), "int64", 0, 10)]
+    nh.validate(loss, inputs, seed=seed, checks="differential").raise_for_failures()
+
+
+def test_an_output_that_cancels_to_a_constant_on_small_inputs():
+    nh.validate(nh.from_torch(lambda x: (1 + torch.erf((x - 0.7071) / 0.3989)) / 2), FEATURES).raise_for_failures()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("takes_float64", [True, False])
+def test_attention_whose_backward_starts_from_the_stored_output(dtype, takes_float64):
+    def weights(q, k):
+        return special.softmax(q @ k.swapaxes(1, 2) / 2, -1)
+
+    def inner(*arrays):
+        return [x.astype(np.float64 if x.dtype == np.float64 and takes_float64 else np.float32) for x in arrays]
+
+    def forward(q, k, v):
+        return (weights(*inner(q, k)) @ inner(v)[0]).astype(q.dtype)
+
+    def backward(grad, *inputs):
+        grad, y, q, k, v = inner(grad, forward(*inputs), *inputs)
+        d_scores = weights(q, k) * (grad @ v.swapaxes(1, 2) - (grad * y).sum(-1, keepdims=True)) / 2
+        found = d_scores @ k, d_scores.swapaxes(1, 2) @ q, weights(q, k).swapaxes(1, 2) @ grad
+        return tuple(g.astype(inputs[0].dtype) for g in found)
+
+    options = {"reference": lambda q, k, v: weights(q, k) @ v, "dtypes": [dtype], "checks": "differential"}
+    nh.validate(nh.Function(forward, backward), [(3, 6, 4)] * 3, **options).raise_for_failures()
+
+
+def test_a_buffer_that_is_sized_at_the_first_call():
+    def forward(self, x):
+        if self.table is None or self.length < x.shape[1]:
+            self.length = x.shape[1]
+            self.table = torch.arange(self.length, dtype=x.dtype).cos()
+        return x * self.table[: x.shape[1]]
+
+    layer = module(forward, length=0)
+    layer.register_buffer("table", None, persistent=False)
+    nh.validate(layer, ROWS).raise_for_failures()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_graph_of_torch_nodes_in_half_precision(dtype):
+    torch.manual_seed(0)
+    graph = nh.Graph.chain(up=nn.Linear(16, 24), act=nn.GELU(), norm=nn.LayerNorm(24), down=nn.Linear(24, 4))
+    nh.validate(graph, FEATURES, dtypes=[dtype], checks=["reference", "differential"]).raise_for_failures()
+
+
+def test_validations_in_two_threads_leave_each_other_and_the_warnings_alone():
+    before, started = list(warnings.filters), threading.Barrier(2)
+
+    def verdict(seed):
+        started.wait()
+        return nh.validate(lambda x: x * (np.random.random(x.shape) < 0.5), [(4, 8)], seed=seed).ok
+
+    with ThreadPoolExecutor(2) as pool:
+        assert all(pool.map(verdict, range(2)))
+    assert warnings.filters == before
+
+
+@pytest.mark.parametrize(("precision", "allowed"), [(None, False), ("tf32", True)])
+def test_tf32_is_off_unless_it_is_declared(precision, allowed):
+    seen = set()
+    nh.validate(lambda x: seen.add(torch.backends.cudnn.allow_tf32) or x, [(2, 3)], precision=precision)
+    assert seen == {allowed} and torch.backends.cudnn.allow_tf32

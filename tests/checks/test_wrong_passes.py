@@ -1,0 +1,225 @@
+"""Wrong layers that an allowance, a dropped case or a neutralised module could let through, and their twins."""
+
+import numpy as np
+import pytest
+import torch
+from scipy import special
+from torch import nn
+from torch.nn import functional
+
+import notebook_harness as nh
+from tests.faults.torch_layers import custom
+
+ROWS, FEATURES = [("batch", "n")], [("batch", 16)]
+
+
+def module(forward, **parts):
+    torch.manual_seed(0)
+    made = type("Made", (nn.Module,), {"forward": forward})()
+    for name, part in parts.items():
+        setattr(made, name, part)
+    return made
+
+
+def status(layer, inputs, check, **options):
+    return nh.validate(layer, inputs, checks=[check], **options)[check].status
+
+
+def noise(x):
+    return np.sin(1e4 * x.astype(np.float64)) ** 2 * 2
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("factor", [noise, lambda x: 0, lambda x: 0.7], ids=["junk", "zero", "scaled"])
+def test_a_gradient_that_is_wrong_for_large_inputs_in_one_dtype(dtype, factor):
+    def backward(grad, x):
+        return (grad * (x > 0) * np.where((x > 6) & (x.dtype != np.float64), factor(x), 1)).astype(x.dtype)
+
+    layer = nh.Function(lambda x: np.where(x > 0, x, 0 * x), backward)
+    assert status(layer, [(4, 16)], "differential", dtypes=[dtype]) == "failed"
+
+
+def test_infinity_in_one_element_excuses_no_other():
+    def backward(grad, x):
+        found = grad * np.cos(x)
+        found[0, 0], found[-1, -1] = np.finfo(x.dtype).max, np.inf
+        return found
+
+    assert status(nh.Function(np.sin, backward), [(4, 16)], "differential") == "failed"
+
+
+@pytest.mark.parametrize(
+    ("slope", "wanted"), [(0.1, "passed"), (0.5, "passed"), (1, "passed"), (0, "failed"), (1.5, "failed")]
+)
+def test_on_a_kink_a_gradient_lies_between_the_slopes(slope, wanted):
+    def backward(grad, x):
+        return (grad * np.select([x > 0, x < 0], [1, 0.1], slope)).astype(x.dtype)
+
+    result = nh.validate(nh.Function(lambda x: np.maximum(x, x / 10), backward), [(6, 8)], checks="differential")[
+        "differential"
+    ]
+    assert result.status == wanted
+    assert ("on a kink" in result.headline) == (wanted == "failed")
+
+
+@pytest.mark.parametrize("inside", [np.float64, np.float32])
+@pytest.mark.parametrize("factor", [1, 0, 1.5])
+def test_a_small_column_of_a_gradient_is_held_to_its_own_size(inside, factor):
+    scales = np.array([1e3, 1, 1e-4, 1, 1, 1])
+    layer = nh.Function(
+        lambda x: (x.astype(inside) * scales.astype(inside)).astype(x.dtype),
+        lambda grad, x: (grad * scales * np.where(scales < 1, factor, 1)).astype(x.dtype),
+    )
+    assert status(layer, [(4, 6)], "differential") == ("passed" if factor == 1 else "failed")
+
+
+def test_a_small_column_of_an_output_is_too_on_examples_and_between_two_models():
+    scales = torch.tensor([1, 1, 1e-6, 1])
+    right, wrong = (
+        module(lambda self, x, s=s: x * s.to(x.dtype)) for s in (scales, scales * torch.tensor([1, 1, 2, 1]))
+    )
+    x = [torch.linspace(-2, 2, 32).reshape(8, 4)]
+    assert status(wrong, x, "reference", reference=lambda x: x * scales.numpy(), case="float32,example") == "failed"
+    assert not nh.compare(right, wrong, x)
+
+
+@pytest.mark.parametrize("one_pass", [False, True])
+def test_cancellation_in_a_backward_alone(one_pass):
+    def backward(grad, x):
+        mean = x.mean(-1, keepdim=True)
+        variance = (x * x).mean(-1, keepdim=True) - mean * mean if one_pass else x.var(-1, correction=0, keepdim=True)
+        scale = (variance.abs() + 1e-5).rsqrt()
+        y = (x - mean) * scale
+        return scale * (grad - grad.mean(-1, keepdim=True) - y * (grad * y).mean(-1, keepdim=True))
+
+    layer = custom(lambda x: functional.layer_norm(x, x.shape[-1:]), backward)
+    assert status(layer, [(4, 16)], "differential") == ("failed" if one_pass else "passed")
+
+
+@pytest.mark.parametrize(
+    "leak",
+    [lambda x: (x.amax() > 5).to(x.dtype), lambda x: 1e-5 * x.mean(0), lambda x: 1 / len(x)],
+    ids=["through a threshold", "slight", "by the batch size"],
+)
+def test_a_random_layer_that_mixes_samples(leak):
+    assert status(nh.from_torch(lambda x: functional.dropout(x, 0.3) + leak(x)), FEATURES, "batch") == "failed"
+
+
+def test_a_dropout_of_the_users_is_not_switched_off():
+    class Scaled(nn.Dropout):
+        def forward(self, x):
+            return super().forward(x) * x.abs().mean() if self.training and self.p else x
+
+    assert status(Scaled(0.3), FEATURES, "batch") == "failed"
+
+
+@pytest.mark.parametrize(("persistent", "training"), [(False, True), (True, False)])
+def test_a_cache_in_a_buffer(persistent, training):
+    def forward(self, x):
+        self.peak.copy_(torch.where(self.peak == 0, x.detach().abs().max(), self.peak))
+        return x / self.peak
+
+    layer = module(forward).train(training)
+    layer.register_buffer("peak", torch.zeros(()), persistent)
+    assert status(layer, [(4, 6)], "purity") == "failed"
+
+
+@pytest.mark.parametrize(
+    ("stock", "check", "fault"),
+    [
+        (lambda: nn.BatchNorm1d(16), "batch", lambda self, x: x.roll(1, 0)),
+        (lambda: nn.BatchNorm1d(16, track_running_stats=False), "batch", lambda self, x: x / len(x)),
+        (lambda: nn.utils.spectral_norm(nn.Linear(16, 16)), "differential", lambda self, x: x * x.detach()),
+    ],
+)
+@pytest.mark.parametrize("entry", [nh.validate, nh.validate_model])
+def test_a_stock_quirk_excuses_itself_and_not_its_neighbour(stock, check, fault, entry):
+    torch.manual_seed(0)
+    inputs = [torch.randn(6, 16)] if entry is nh.validate_model else [nh.Input(("batch", 16))]
+    options = {"checks": [check], **({"dims": {"batch": [3, 6]}} if entry is nh.validate else {"sweep": False})}
+    right = entry(nn.Sequential(stock(), nn.Tanh()), inputs, **options)
+    assert right.ok and "stock quirk" in right.summary.verdict
+    assert entry(nn.Sequential(stock(), module(fault)), inputs, **options)[check].status == "failed"
+
+
+def test_an_epsilon_excuses_no_more_than_an_epsilon_can_do():
+    def padded_with_zeros(self, x):
+        n = x.shape[-1]
+        return functional.pad(x, (0, -n % 64 if x.dtype == torch.float32 and n > 64 else 0)).softmax(-1)[:, :n]
+
+    assert status(module(padded_with_zeros), ROWS, "reference") == "failed"
+
+
+def test_a_layers_own_nan_puts_no_size_outside_its_domain():
+    assert status(lambda x: np.tanh(x) * (np.nan if x.shape[1] > 64 else 1), ROWS, "reference") == "incomplete"
+
+
+def refusing(error):
+    def forward(self, x):
+        if x.shape[-1] > 257:
+            error(x)
+        return x.tanh()
+
+    return module(forward)
+
+
+def raises(kind):
+    def error(x):
+        raise kind("too long")
+
+    return error
+
+
+def unpacks(x):
+    (_,) = x.shape
+
+
+@pytest.mark.parametrize("error", [raises(AssertionError), raises(ValueError), lambda x: torch._check(False)])
+def test_a_deliberate_refusal_is_an_excuse_unless_dims_lists_the_size(error):
+    report = nh.validate(refusing(error), ROWS, checks="reference")
+    assert report.ok and "excuses used: refused" in report.summary.verdict
+    assert status(refusing(error), ROWS, "reference", dims={"n": [8, 300]}) == "crashed"
+
+
+@pytest.mark.parametrize("error", [raises(RuntimeError), unpacks, lambda x: x.view(7, 7, 7)])
+def test_any_other_exception_on_a_size_is_a_crash_that_gives_the_dims_to_declare(error):
+    result = nh.validate(refusing(error), ROWS, checks="reference")["reference"]
+    assert result.status == "crashed" and "dims={'n': [1, 3, 8, 19, 31, 32, 33, 255, 256, 257]}" in result.message
+
+
+def test_refusing_most_cases_is_no_pass():
+    def forward(self, x):
+        assert x.shape[-1] % 32 == 0
+        return x.tanh()
+
+    result = nh.validate(module(forward), ROWS, checks="reference")["reference"]
+    assert result.status == "incomplete" and "where=" in result.message
+
+
+def test_a_slip_in_our_own_code_is_neither_swallowed_nor_blamed_on_the_layer(monkeypatch):
+    monkeypatch.setattr("notebook_harness.core.runner.snapshot", {}.__getitem__)
+    result = nh.validate(np.tanh, FEATURES, reference=special.expit, checks="reference")["reference"]
+    assert result.status == "incomplete" and "notebook-harness itself raised" in result.message
+
+
+def test_two_models_whose_outputs_were_not_compared_are_not_ok():
+    x = [torch.ones(2, 3)]
+
+    def model(change):
+        return module(lambda self, x: change(self.act(x)), act=nn.Tanh())
+
+    assert not nh.compare(model(lambda y: y * np.nan), model(lambda y: y * np.nan), x)
+    assert not nh.compare(model(lambda y: y), model(lambda y: None), x)
+    assert not nh.compare(model(lambda y: {"h": y, "logits": y}), model(lambda y: {"h": y, "scores": 2 * y}), x)
+
+
+def test_a_large_block_is_tried_on_large_values_too():
+    def forward(self, x):
+        powers = self.linear(x).exp()
+        return powers / powers.sum(-1, keepdim=True)
+
+    report = nh.validate_model(
+        module(forward, linear=nn.Linear(256, 256)), [torch.randn(4, 256)], checks=["reference", "purity"]
+    )
+    assert report["reference"].status == "failed"
+    assert any("too large for the full sweep" in gap for gap in report.unverified)
