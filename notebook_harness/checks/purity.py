@@ -92,9 +92,10 @@ class _Memory:
     def is_blank(self) -> bool:
         a, runner = self.a, self.runner
         b, second = self._other_values()
-        first = self._answers(runner, a.arrays)
-        steps: list[Callable[[], bool]] = [self._keeps_its_weights]
+        first = self._answers(runner, a.arrays) if a.effort.thorough else a.outputs
+        steps: list[Callable[[], bool]] = []
         if a.effort.thorough:
+            steps.append(self._keeps_its_weights)
             steps.append(
                 lambda: self._same(a, self._answers(runner, a.arrays), first, "changes when the same call is repeated")
             )
@@ -110,7 +111,9 @@ class _Memory:
         )
         if a.effort.thorough:
             steps.append(lambda: self._forgets_other_cases(first))
-        steps.append(lambda: self._same(a, first, a.outputs, "is not what the very first call gave"))
+            steps.append(lambda: self._same(a, first, a.outputs, "is not what the very first call gave"))
+        else:
+            steps.append(self._keeps_its_weights)
         return all(step() for step in steps)
 
     def _answers(self, runner: Runner, arrays: Arrays) -> dict[str, np.ndarray]:

@@ -150,7 +150,7 @@ class _Bounds:
             moving = dict(gauge.arrays)
         return tolerance.counted_terms(gauge.function_of_some, moving, gauge.results, self._most_terms, rng)
 
-    def _conditioning(self, gauge: _Gauge, with_parts: bool) -> dict[str, np.ndarray]:
+    def _conditioning(self, gauge: _Gauge, with_parts: bool, nudges: int = _NUDGES) -> dict[str, np.ndarray]:
         step = max(self.arithmetic.eps, tolerance.SMALLEST_STEP)
         if gauge.form.eps >= self.arithmetic.eps:
             step = max(step, min(_NOISE_DISCOUNT * max(map(self._shortest, self.got)), _WIDEST))
@@ -158,7 +158,7 @@ class _Bounds:
         rough = runner.layer.roughened(step) if with_parts else None
         function = gauge.on(runner.on(rough) if rough else runner)
         rng = self.point.case.rng("conditioning")
-        return tolerance.conditioning(function, gauge.arrays, gauge.results, step, rng, _NUDGES)
+        return tolerance.conditioning(function, gauge.arrays, gauge.results, step, rng, nudges)
 
     @cached_property
     def _response(self) -> dict[str, np.ndarray]:
@@ -221,7 +221,19 @@ class _OutputBounds(_Bounds):
     def __getitem__(self, name: str) -> Bound:
         steep = Refinement(lambda: self._steep[name], excuses.STEEP)
         applies = is_float(self.got[name].dtype) and not self._is_self_measured
-        return super().__getitem__(name).then(steep) if applies else super().__getitem__(name)
+        found = super().__getitem__(name)
+        if applies and not found.is_measured:
+            found = Bound(found.first, (Refinement(lambda: self._by_one_nudge[name]), *found.refinements))
+        return found.then(steep) if applies else found
+
+    @cached_property
+    def _by_one_nudge(self) -> dict[str, np.ndarray]:
+        """A large block often misses its first bound, and the first of the derivation's calls is often enough."""
+        response = self._conditioning(self._gauge, with_parts=True, nudges=1)
+        tiny, results = self.arithmetic.tiny, self._gauge.results
+        return {
+            name: self._shortest(name) * tolerance.magnitude(results[name], s, tiny) for name, s in response.items()
+        }
 
     @cached_property
     def _steep(self) -> dict[str, np.ndarray]:
@@ -328,9 +340,10 @@ class _GradientBounds(_Bounds):
     def _one_nudge(self) -> tuple[float, dict[str, np.ndarray]]:
         """Its size, and how far it moves each gradient."""
         gauge = self._gauge.of([name for name, result in self.got.items() if result.size <= _HUGE])
-        runner, step = gauge.form.runner, min(max(_JUMP_STEPS) * self.arithmetic.eps, _WIDEST / 2)
-        function = gauge.on(runner.on(runner.layer.roughened(step) or runner.layer))
-        found = tolerance.conditioning(function, gauge.arrays, gauge.results, step, self.point.case.rng("one nudge"), 1)
+        step = min(max(_JUMP_STEPS) * self.arithmetic.eps, _WIDEST / 2)
+        found = tolerance.conditioning(
+            gauge.function, gauge.arrays, gauge.results, step, self.point.case.rng("one nudge"), 1
+        )
         return step, {name: response * step for name, response in found.items()}
 
     def _is_jump(self, name: str) -> bool:

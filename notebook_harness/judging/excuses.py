@@ -20,7 +20,8 @@ SELF_MEASURED_SHARE = 1 / 8
 JUMP = Excuse(
     "jump",
     "rounding alone could cross a threshold, a kink or a tie",
-    "twice the jump that the reference makes within 16 ulps (in a large gradient, twice their rms); with no reference, an eighth of the elements",
+    "twice the jump that the reference makes within 16 ulps (in a large gradient, twice their rms); "
+    "with no reference, an eighth of the elements",
 )
 CHOICE = Excuse(
     "other choice",

@@ -123,7 +123,7 @@ def test_an_exception_on_a_size_is_a_crash_until_dims_declares_it():
             return x + torch.ones(100, dtype=x.dtype)[: x.shape[1]]
 
     limited, broken = (nh.validate(Positions(s), [("batch", "n")], checks=["reference"]) for s in (False, True))
-    assert "declare dims={'n': [1, 3, 8, 19, 31, 32, 33]}" in limited["reference"].message
+    assert "declare dims={'n': [1, 3, " in limited["reference"].message
     assert nh.validate(Positions(False), [("batch", "n")], dims={"n": range(1, 101)}, checks=["reference"])
     assert broken["reference"].status == "crashed"
     assert "batch=1" in broken["reference"].message

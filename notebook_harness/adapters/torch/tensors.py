@@ -70,7 +70,7 @@ def saving_rounded(step: float) -> AbstractContextManager[None]:
     def rounded(tensor: torch.Tensor) -> torch.Tensor:
         by_the_user = sys._getframe(1).f_code.co_filename == torch.autograd.function.__file__
         if by_the_user or tensor.dtype != torch.float64 or tensor.layout != torch.strided or tensor.is_nested:
-            return tensor
+            return tensor.detach()
         bits = 52 + math.floor(math.log2(step))
         return ((tensor.detach().view(torch.int64) + (1 << bits - 1)) >> bits << bits).view(torch.float64)
 
