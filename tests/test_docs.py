@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from notebook_harness.judging import excuses
+
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -35,3 +37,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text(encoding="utf-8")] == []
+
+
+def test_the_docs_print_the_table_of_excuses():
+    assert excuses.table() in (ROOT / "docs" / "tolerances.md").read_text(encoding="utf-8")

@@ -141,7 +141,7 @@ def tune(
         choose_device(device)
         overrides = TuningRequest("", None, device, seed, sample, seconds, str(cache.absolute()) if cache else None)
         for summary, page in write_tunings(targets, overrides, Limits(timeout, memory), out):
-            say("\n" * bool(verdicts) + f"{summary.results[0].message}\nreport: {page}")
+            say(("\n" if verdicts else "") + f"{summary.results[0].message}\nreport: {page}")
             verdicts.append(summary.ok)
     raise typer.Exit(0 if all(verdicts) else 1)
 

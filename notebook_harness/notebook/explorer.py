@@ -12,8 +12,9 @@ import numpy as np
 from notebook_harness.core.result import Finding, Result
 from notebook_harness.core.summary import Summary
 from notebook_harness.notebook import markup, tensors
+from notebook_harness.notebook.badges import banner
 from notebook_harness.notebook.markup import join, tag
-from notebook_harness.notebook.sections import banner, marked_source
+from notebook_harness.notebook.sections import marked_source
 
 _COMPARISON = "got and expected"
 _PLACE = re.compile(r"([^\s:]+):(\d+)")

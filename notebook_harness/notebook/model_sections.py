@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from notebook_harness.core.result import Result, Status
 from notebook_harness.core.summary import PartSummary, Summary
 from notebook_harness.notebook import markup
+from notebook_harness.notebook.badges import badge
 from notebook_harness.notebook.markup import Html, join, tag
 from notebook_harness.notebook.output import NotebookOutput
-from notebook_harness.notebook.sections import badge
 
 #: A longer table is folded, so that the findings below it stay in sight.
 _ROWS_SHOWN = 40

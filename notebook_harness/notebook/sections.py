@@ -6,41 +6,16 @@ from typing import Any
 from notebook_harness.checks import CHECKS
 from notebook_harness.core.result import Comparison, Finding, Listing, Plot, Result, Status, Table
 from notebook_harness.core.summary import MIME_TYPE, Summary
-from notebook_harness.notebook import markup
+from notebook_harness.notebook import markup, model_sections
+from notebook_harness.notebook.badges import RED, badge, badge_of, banner, layer_verdict
 from notebook_harness.notebook.markup import Html, join, tag
 from notebook_harness.notebook.output import NotebookOutput, encoded_png
 from notebook_harness.numerics.statistics import ErrorStats
 
-GREEN, RED, AMBER, GREY, BLUE = "#2e7d32", "#c62828", "#b26a00", "#757575", "#0b5cad"
-_COLOURS = {Status.PASSED: GREEN, Status.SKIPPED: GREY, Status.XFAILED: AMBER, Status.INCOMPLETE: AMBER}
 _CASES_SHOWN = 6
 #: A longer table is folded, and a larger graph is not drawn.
 _ROWS_SHOWN, _BOXES_DRAWN = 24, 80
 _CASE_COLUMNS = ("#", "case", "verdict", "worst array", "error", "allowed", "error ÷ allowed", "would catch")
-
-
-def badge(status: Status) -> Html:
-    return tag("b", status, style=f"color: {_COLOURS.get(status, RED)}")
-
-
-def badge_of(result: Result) -> Html:
-    """A check that only informs has judged nothing, so it gets no green."""
-    measured = result.informs and result.status == Status.PASSED
-    return tag("b", "measured", style=f"color: {BLUE}") if measured else badge(result.status)
-
-
-def layer_verdict(summary: Summary) -> tuple[str, str]:
-    """A word and its colour."""
-    return ("NOT OK", RED) if not summary.ok else ("not verified", BLUE) if summary.only_measured else ("ok", GREEN)
-
-
-def banner(text: str, ok: bool, colour: str = "") -> Html:
-    colour = colour or (GREEN if ok else RED)
-    return tag(
-        "p",
-        tag("b", text),
-        style=f"color: {colour}; font-size: 1.25em; border-left: 6px solid {colour}; padding: 6px 12px",
-    )
 
 
 def _failures_first(summary: Summary) -> list[Result]:
@@ -70,7 +45,7 @@ def _overview(summary: Summary, linked: bool) -> Html:
         for result in _failures_first(summary)
     ]
     gaps = [item for item in summary.unverified if item.removesuffix(": not run") not in summary.not_run]
-    gaps += [f"{', '.join(summary.not_run)}: not run"] * bool(summary.not_run)
+    gaps += [f"{', '.join(summary.not_run)}: not run"] if summary.not_run else []
     unverified = [tag("p", tag("b", "Unverified")), markup.bullets(gaps)] if gaps else []
     excused = [tag("p", tag("b", "Excused")), markup.bullets(summary.excused)] if summary.excused else []
     verdict = banner(summary.verdict, summary.ok, layer_verdict(summary)[1])
@@ -112,8 +87,6 @@ def write_report(log: NotebookOutput, summary: Summary, rerunnable: bool = True)
     log.table([*(known if versions else ()), ("seed", summary.seed)])
     _write_exhibits(log, summary)
     if summary.parts:
-        from notebook_harness.notebook import model_sections
-
         model_sections.write_parts(log, summary)
     for result in _failures_first(summary):
         log.h2(_heading(result), anchor=result.check)
@@ -145,7 +118,7 @@ def _write_exhibits(log: NotebookOutput, summary: Summary) -> None:
         from notebook_harness.notebook.diagram import diagram
 
         broken = {result.part.partition(".")[0] for result in summary.failures if result.part}
-        caption = "The graph. Outputs have a thick border" + ", and ✗ marks a node that fails" * bool(broken)
+        caption = "The graph. Outputs have a thick border" + (", and ✗ marks a node that fails" if broken else "")
         log.figure(diagram(exhibits.diagram, broken), f"{caption}.")
     _write_plots(log, exhibits.plots)
     _write_tables(log, exhibits.tables)

@@ -91,7 +91,9 @@ def _not_compiled(log: str) -> Measurement:
     in_a_header = file and (file[1].startswith("__nv_") or not is_user_file(file[1]))
     headline = re.sub(r"^.*[/\\](?=[^/\\]*?:\d+: )", "", first)
     details = log.partition(first)[2].strip("\n").splitlines()
-    return Measurement(Verdict.NOT_COMPILED, "\n  ".join([headline, *[_CLASH] * bool(in_a_header), *details]), headline)
+    return Measurement(
+        Verdict.NOT_COMPILED, "\n  ".join([headline, *([_CLASH] if in_a_header else []), *details]), headline
+    )
 
 
 def _observe(observers: Mapping[str, OutputObserver], expected: Arrays, outputs: Arrays) -> dict[str, dict[str, float]]:

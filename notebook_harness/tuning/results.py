@@ -91,7 +91,7 @@ class Search:
         tally = f"{len(self.right)} of {len(self.rows)} configurations are right{within}"
         if self.chosen:
             return f"{self.name}: {tally}"
-        return f"{self.name} is NOT OK: {tally}" + "; none passed the full validation" * bool(self.report)
+        return f"{self.name} is NOT OK: {tally}" + ("; none passed the full validation" if self.report else "")
 
     @property
     def choice(self) -> str:

@@ -126,7 +126,9 @@ class Searcher:
             coverage = f"a random {len(rows):,} of {total:,} combinations, with seed {tuning.seed}"
         else:
             pruned = total - len(rows)
-            coverage = f"all {total:,} combinations" + f", less {pruned:,} that restrictions rule out" * bool(pruned)
+            coverage = f"all {total:,} combinations" + (
+                f", less {pruned:,} that restrictions rule out" if pruned else ""
+            )
         metric, on_gpu = error_metric(tuning.metric).__name__, self.device == "cuda"
         parameters = dict(tuning.parameters)
         return Search(tuning.title, parameters, rows, metric, tuning.limits, device, on_gpu, coverage, versions)

@@ -116,7 +116,7 @@ def _write_effects(log: NotebookOutput, search: Search) -> None:
             right = [row for row in rows if row.status == Verdict.OK]
             medians = (_number(_median(right, column), column) for column in (search.cost, ERROR))
             fitting = sum(row.fits(search.limits) for row in rows)
-            table += [(name, value, len(rows), len(right), fitting, *medians)] * bool(rows)
+            table += [(name, value, len(rows), len(right), fitting, *medians)] if rows else []
     medians = (f"median {search.label(column)}" for column in (search.cost, ERROR))
     log.table(table, ("parameter", "value", "tried", "right", "within budget", *medians))
 
@@ -145,7 +145,7 @@ def _write_rejections(log: NotebookOutput, search: Search) -> None:
     if over:
         doomed = " or ".join(_always(search, search.right, over))
         text = f": {counted(len(over), 'right configuration')} outside {search.budget}"
-        text += f", including all with {doomed}" * bool(doomed)
+        text += f", including all with {doomed}" if doomed else ""
         _show(log, tag("p", tag("b", "over budget", style=f"color: {_AMBER}"), f"{text}."), f"over budget{text}")
 
 
@@ -178,4 +178,4 @@ def _in_common(search: Search, rows: list[Row]) -> str:
         own, tried = ({row.configuration[name] for row in listed} for listed in (rows, search.rows))
         if own != tried:
             clauses.append(f"{name}={' or '.join(str(value) for value in values if value in own)}")
-    return f"{len(rows)} configurations" + f", all with {' and '.join(clauses)}" * bool(clauses)
+    return f"{len(rows)} configurations" + (f", all with {' and '.join(clauses)}" if clauses else "")

@@ -33,7 +33,7 @@ def find_winner(search: Search, planner: Planner, device: str) -> Search:
                 report = validate(specs[1], device=device)
             if report.ok:
                 chosen = replace(row, measurement=replace(row.measurement, valid=True))
-                unverified += ["other sizes: shapes= was not given"] * (not specs[0].size_names)
+                unverified += [] if specs[0].size_names else ["other sizes: shapes= was not given"]
                 unverified += ["the other candidates, on other values and sizes"] * (len(search.candidates) > 1)
                 return replace(_with(search, row, chosen), chosen=chosen, report=report, unverified=unverified)
             failed.append(report)

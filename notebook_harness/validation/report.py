@@ -78,7 +78,7 @@ class Report:
     def __str__(self) -> str:
         others = [result for result in self.results if not result.status.is_failure]
         lines = [self.summary.verdict, *map(self._paragraph, (*self.failures, *others))]
-        lines += [f"device: {self.summary.device}"] * bool(self.summary.device)
+        lines += [f"device: {self.summary.device}"] if self.summary.device else []
         lines += [f"excused: {item}" for item in self.summary.excused]
         return printable("\n".join(lines + [f"unverified: {item}" for item in self.unverified]))
 
@@ -100,7 +100,7 @@ class Report:
     def failure(self, check: str | None = None, case: str | None = None) -> "Failure":
         """The smallest failing case, or the one with this id: its arrays, and `rerun()`."""
         if not (failures := self.failing_cases(check)):
-            raise UsageError(f"no case failed in {f'the {check} check of ' * bool(check)}{self.name}")
+            raise UsageError(f"no case failed in {f'the {check} check of ' if check else ''}{self.name}")
         if chosen := [failure for failure in failures if case in (None, failure.case, failure.case.replace(",", " "))]:
             return chosen[0]
         raise unknown("failing case", case, dict.fromkeys(failure.case for failure in failures))

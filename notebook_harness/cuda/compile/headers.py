@@ -49,13 +49,13 @@ def _with_the_hosts_int64() -> dict[str, str]:
 
 def substitutes(included: Iterable[str], device_code: str) -> dict[str, str]:
     """The text for each of these names that needs one. Each takes time to compile, so only if the code may use it."""
-    std = _own("nh_std.h") * bool(_USES_STD.search(device_code))
+    std = _own("nh_std.h") if _USES_STD.search(device_code) else ""
     found = dict(_with_the_hosts_int64())
     for name in included:
         if name == "cub/cub.cuh":
             found[name] = _own("nh_cub.h")
         elif _TORCH_HEADER.fullmatch(name):
-            found[name] = std + _own("nh_torch.h") * bool(_USES_TORCH.search(device_code))
+            found[name] = std + (_own("nh_torch.h") if _USES_TORCH.search(device_code) else "")
         elif _HOST_HEADER.fullmatch(name):
             found[name] = std
     return found

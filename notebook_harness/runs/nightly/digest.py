@@ -149,5 +149,5 @@ class RunDigest:
     def verdict(self) -> str:
         good = [layer for layer in self.layers.values() if layer.ok]
         unverified = sum(layer.only_measured for layer in good)
-        caveat = f"; {unverified} were measured, but NOT VERIFIED" * bool(unverified)
+        caveat = f"; {unverified} were measured, but NOT VERIFIED" if unverified else ""
         return f"{len(good) - unverified} of {len(self.layers)} layers are ok{caveat}"

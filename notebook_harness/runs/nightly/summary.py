@@ -9,9 +9,9 @@ from notebook_harness.core.result import Plot, Status
 from notebook_harness.errors import UsageError
 from notebook_harness.files import shipped
 from notebook_harness.notebook import markup
+from notebook_harness.notebook.badges import AMBER, BLUE, GREEN, GREY, RED, badge, banner
 from notebook_harness.notebook.markup import Html, join, tag
 from notebook_harness.notebook.output import NotebookOutput
-from notebook_harness.notebook.sections import AMBER, BLUE, GREEN, GREY, RED, badge, banner
 from notebook_harness.runs.nightly import exports
 from notebook_harness.runs.nightly.archive import Archive
 from notebook_harness.runs.nightly.changes import Change, Kind, find_changes
@@ -85,7 +85,7 @@ def _write(log: NotebookOutput, history: Sequence[RunDigest], changes: Sequence[
     log.h2("Layers")
     _write_grid(log, list(now.layers.values()), link)
     devices = sorted({layer.device for layer in now.layers.values() if layer.device})
-    kernels = f" Kernels ran on: {', '.join(devices)}." * bool(devices)
+    kernels = f" Kernels ran on: {', '.join(devices)}." if devices else ""
     log.p(f"Started {now.started}, with seed {now.seed}.{kernels} Each report lists what went unverified.")
 
 

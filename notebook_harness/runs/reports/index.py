@@ -5,9 +5,9 @@ from pathlib import Path
 from urllib.parse import quote
 
 from notebook_harness.notebook import markup
+from notebook_harness.notebook.badges import AMBER, badge_of, banner, layer_verdict
 from notebook_harness.notebook.markup import Html, join, tag
 from notebook_harness.notebook.scrubbing import Scrubber
-from notebook_harness.notebook.sections import AMBER, badge_of, banner, layer_verdict
 from notebook_harness.runs.process.journal import NO_RESULT
 from notebook_harness.runs.reports.stored import StoredReport
 
