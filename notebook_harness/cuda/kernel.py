@@ -5,6 +5,7 @@ import inspect
 import math
 import operator
 import os
+import re
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
@@ -28,6 +29,7 @@ StrPath = str | os.PathLike[str]
 #: In the emulator's steps, of which it takes some 10⁷ a second. A rehearsal starts no more blocks after the first, and
 #: gives up a block after the second, which is longer than it takes to call a small launch's loop endless.
 _REHEARSAL_BUDGET, _REHEARSAL_LIMIT = 2**21, 2**28
+_RUN_TIME_VALUE = re.compile(r"\bld\.(volatile\.)?(global|const|shared)|%n?(tid|ctaid)\b")
 _KILL_THE_CONTEXT = ("out of bounds", "misaligned", "misaligned matrix", "address in the wrong kind of memory")
 
 
@@ -88,6 +90,9 @@ class Kernel:
         probe.source = self.source.evaluating(expression)
         if not (dtype := probe.compile().parameters[0].dtype):
             raise UsageError(f"{expression} is not a number. Ask for one of its fields.")
+        code = probe.compile().ptx.partition(f".entry {probe.compile().entry}(")[2].partition("ret;")[0]
+        if _RUN_TIME_VALUE.search(code):
+            raise UsageError(f"{expression} is not a constant. Kernel.variable gives a variable's value.")
         value = np.zeros(1, dtype_of(dtype))
         with session.launching(device="emulator", log=[], counters=False):
             probe(value, block=1)

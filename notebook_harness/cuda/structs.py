@@ -48,7 +48,7 @@ def _is_array(field: Field) -> bool:
 
 def _is_whole(field: Field, value: object) -> bool:
     """Whether the value is for all of a struct or an array, and not for its first field."""
-    if isinstance(value, np.ndarray) and _is_array(field):
+    if isinstance(value, np.ndarray) and value.ndim and _is_array(field):
         return not field.layout.fields[0].layout.pointer
     return isinstance(value, Mapping | tuple | list | bytes | np.void | ctypes.Structure)
 

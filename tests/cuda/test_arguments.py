@@ -154,6 +154,14 @@ def test_a_constant_is_read_from_the_source(tmp_path):
     ]
     with pytest.raises(nh.CompileError, match='"TILES" is undefined'):
         kernel.constant("TILES")
+    assert kernel.constant("Mode::on") == 1
+
+
+@pytest.mark.parametrize("expression", ["shift", "count + 1", "blockDim.x"])
+def test_a_variable_is_no_constant(expression):
+    source = "__constant__ float shift; __device__ int count; __global__ void k(float* y) { *y = shift + count; }"
+    with pytest.raises(nh.UsageError, match="is not a constant"):
+        nh.Kernel.from_source(source, "k").constant(expression)
 
 
 PTX = """// No line information.
@@ -186,6 +194,12 @@ def test_ready_made_ptx_takes_its_types_from_the_arguments(tmp_path):
         kernel(y, 1, 0.5, block=4)
     with pytest.raises(nh.UsageError, match="Did you mean 'fill'"):
         nh.Kernel(tmp_path / "k.ptx", "fil").compile()
+
+
+@pytest.mark.parametrize("parameter", [".u7 n", ".align 0 .b8 n[4]", ".pred n"])
+def test_a_malformed_parameter_in_ptx_is_refused(parameter):
+    with pytest.raises(nh.UsageError, match="no valid type or alignment"):
+        nh.Kernel.from_source(f".version 8.0\n.entry k(.param .u64 y, .param {parameter}) {{ ret; }}", "k").compile()
 
 
 def test_a_compilers_ptx_is_found_by_its_cpp_name_and_quotes_its_source(tmp_path):

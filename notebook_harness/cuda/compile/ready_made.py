@@ -9,7 +9,9 @@ from notebook_harness.errors import UsageError, unknown
 
 _START = re.compile(r"(?:\s+|//[^\n]*|/\*.*?\*/)*+\.version\s+\d", re.DOTALL)
 _ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*(?:\(([^)]*)\))?")
-_PARAMETER = re.compile(r"\.param\s+(?:\.align\s+(\d+)\s+)?\.([bsuf])(\d+)\b[^,]*?([\w$]+)\s*(?:\[(\d+)\])?\s*(?:,|$)")
+_PARAMETER = re.compile(
+    r"\.param\s+(?:\.align\s+([1-9]\d*)\s+)?\.([bsuf])(8|16|32|64|128)\b[^,]*?([\w$]+)\s*(?:\[(\d+)\])?\s*(?:,|$)"
+)
 _FILE = re.compile(r'^\s*\.file\s+\d+\s+"([^"]+)"', re.MULTILINE)
 _WORD_LENGTH = re.compile(r"L?(\d+)")
 
@@ -27,6 +29,8 @@ def sources(ptx: str) -> dict[str, str]:
 def find_kernel(ptx: str, name: str, where: str) -> tuple[str, tuple[Parameter, ...]]:
     """The entry's symbol and its parameters. `name` is that symbol, or the C++ name with or without its namespaces."""
     entries = dict(_ENTRY.findall(without_comments(ptx)))
+    if not entries:
+        raise UsageError(f"the PTX in {where} has no .entry: it holds no kernel, or has been cut short")
     plain = {symbol: _demangled(symbol) for symbol in entries}
     matches = [name] if name in entries else [s for s, full in plain.items() if f"::{full}".endswith(f"::{name}")]
     if not matches:
@@ -34,7 +38,10 @@ def find_kernel(ptx: str, name: str, where: str) -> tuple[str, tuple[Parameter, 
     if len(matches) > 1:
         raise UsageError(f"several kernels in {where} are called {name!r}. Give one of: {', '.join(matches)}.")
     parameters = []
-    for position, (align, kind, bits, _, count) in enumerate(_PARAMETER.findall(entries[matches[0]].strip())):
+    declared = _PARAMETER.findall(entries[matches[0]].strip())
+    if len(declared) != entries[matches[0]].count(".param"):
+        raise UsageError(f"the PTX in {where} is malformed: a parameter of {name} has no valid type or alignment")
+    for position, (align, kind, bits, _, count) in enumerate(declared):
         size = int(bits) // 8 * int(count or 1)
         dtype, untyped = f"float{bits}" if kind == "f" and not count else "", "" if count or kind == "f" else kind
         parameters.append(

@@ -21,6 +21,12 @@ _LOG_LINES = 30
 _PTX_TARGET = re.compile(r"^\s*\.target\s+sm_(\d+)([af]?)", re.MULTILINE)
 #: The emulator has the instructions up to this compute capability.
 _LAST_EMULATED = 89
+#: An enumerator becomes its number.
+_AS_NUMBER = """template <class nh_T, bool = __is_enum(nh_T)> struct nh_as { using type = nh_T; };
+template <class nh_T> struct nh_as<nh_T, true> { using type = __underlying_type(nh_T); };
+template <class nh_T> __device__ typename nh_as<nh_T>::type nh_number(nh_T nh_x) {
+  return typename nh_as<nh_T>::type(nh_x);
+}"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,8 +126,10 @@ class Source:
     def evaluating(self, expression: str) -> "Source":
         """A kernel that stores the value that a C++ expression has at the end of this source."""
         own = f'#include "{self.path}"' if self.path else self.text
-        probe = f"__global__ void nh_value(decltype(+({expression}))* nh_out) {{ *nh_out = +({expression}); }}"
-        return replace(self, name="nh_value", path=None, text=f'{own}\n#line 1 "the expression"\n{probe}')
+        probe = f"__global__ void nh_value(decltype(+nh_number(({expression})))* nh_out) {{"
+        probe += f" *nh_out = +nh_number(({expression})); }}"
+        text = f'{own}\n{_AS_NUMBER}\n#line 1 "the expression"\n{probe}'
+        return replace(self, name="nh_value", path=None, text=text)
 
     def _outcome(self, files: SourceFiles) -> dict[str, Any]:
         """Adds to `files` each header that the compiler asks for. Its asking is cached too, by all that it had read."""
