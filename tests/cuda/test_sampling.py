@@ -25,7 +25,12 @@ __global__ void chain(volatile int* y) {
   if (threadIdx.x) return;
   while (blockIdx.x && y[blockIdx.x - 1] != 1) {}
   y[blockIdx.x] = 1;
-}"""
+}
+template <class Index> __global__ void copy(int* y, const int* x) {
+  Index i = (Index(blockIdx.y) * gridDim.x + blockIdx.x) * blockDim.x + threadIdx.x;
+  y[i] = x[i];
+}
+__global__ void stamp(int* y) { if (!threadIdx.x) y[0] = 1; }"""
 N = 2**33
 
 
@@ -53,6 +58,18 @@ def test_an_offset_that_wraps_is_found(index, message):
         kernel(f"number<{index}>").sample(nh.empty(N, np.int32), N, grid=N // 256, block=256)
     with pytest.raises(nh.KernelError, match=rf"{message}.*\n  <source>:6 "):
         kernel(f"rows<{index}>").sample(nh.empty(N, np.int32), 2**14, grid=(2**19, 2**7), block=128)
+
+
+@pytest.mark.parametrize("grid", [N // 256, (2**12, 2**13)])
+def test_a_wrapped_offset_is_found_though_every_value_is_the_same(grid):
+    assert kernel("copy<size_t>").sample(nh.empty(N, np.int32), nh.empty(N, np.int32), grid=grid, block=256)
+    with pytest.raises(nh.KernelError, match="an offset that wraps"):
+        kernel("copy<unsigned>").sample(nh.empty(N, np.int32), nh.empty(N, np.int32), grid=grid, block=256)
+
+
+def test_a_value_that_every_block_writes_is_no_wrapped_offset():
+    with pytest.warns(nh.KernelWarning, match="same value"):
+        kernel("stamp").sample(nh.empty(N, np.int32), grid=N // 256, block=256)
 
 
 def test_blocks_that_wait_for_others_outside_the_sample_are_no_fault():

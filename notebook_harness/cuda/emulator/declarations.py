@@ -11,6 +11,7 @@ _SCOPE = re.compile(r"\b(struct|class|union|enum|namespace|extern)\b(alignas\(\w
 _NO_VARIABLE = re.compile(r"\b(return|goto|throw|delete|using|typedef|struct|class|else|do|static|extern|__shared__)\b")
 #: `type name`, and then perhaps `= value` or more names.
 _DECLARATION = re.compile(r"[\w:]+(?:[\s*]+[\w:]+)*[\s*]+(\w+\s*(?:[=,@].*)?)", re.DOTALL)
+_RETURN, _SURE_RETURN = re.compile(r"\breturn\b\s*\S"), re.compile(r"\s*(else\s+|default\s*:\s*)?return\b")
 _NAN = re.compile(r"(?<![a-z])nanf?\s*\(|quiet_NaN|CUDART_NAN|/\s*0\.?0*f?\b(?!\.)|0x7f(?:c|f8)00", re.IGNORECASE)
 
 
@@ -27,21 +28,24 @@ def declares_unset(text: str, lines_with_code: set[int]) -> bool:
 
 
 def _functions_with_one(text: str) -> Iterator[tuple[str, range]]:
-    """The head and the lines of each function that declares such a variable."""
+    """The head and the lines of each function that declares such a variable, or may end without giving its result."""
     text = _SKIPPED.sub(lambda match: "\n" * match[0].count("\n"), text).replace("\\\n", " \n")
     line, first, head, depth, found = 1, 0, "", 0, False
+    opening, falls_off = "", False
     for statement, ending in re.findall(r"([^;{}]*)([;{}]|$)", text):
         line += statement.count("\n")
         found |= ending == ";" and (depth > 0 or "#" in statement) and _leaves_one_unset(statement)
+        if ending == ";" and depth and (falls_off or _RETURN.search(statement)):
+            falls_off = not (_SURE_RETURN.match(statement) and (depth == 1 or opening.strip() == "else"))
         if ending == "{" and depth:
-            depth += 1
+            opening, depth = statement, depth + 1
         elif ending == "{" and not _SCOPE.search(statement):
             first, head, depth = line, statement, 1
         elif ending == "}" and depth:
             depth -= 1
-            if found and not depth:
+            if (found or falls_off) and not depth:
                 yield head, range(first, line + 1)
-                found = False
+                found = falls_off = False
 
 
 def _leaves_one_unset(statement: str) -> bool:

@@ -103,6 +103,7 @@ _CONFLICTS = {
         "__ldg of data that the launch writes",
         "what __ldg or a const __restrict__ pointer reads must be read-only for the whole launch",
     ),
+    C.WRAPPED_OFFSET: ("race", "race on {memory}", "the blocks are far apart: look for an offset that wraps at 2³²"),
     C.SAME_VALUE_RACE: ("same-value race", "racing writes of the same value to {memory}", ""),
     C.VOLATILE_RACE: ("volatile race", "racing volatile writes to {memory}", "either value may remain"),
     C.UNFENCED_ACCESS: (
@@ -134,7 +135,12 @@ class Diagnosis:
     def findings(self) -> Findings:
         """An unrolled line has many sites, and a race can be met from either side. Those are merged."""
         merged: dict[tuple[str, ...], list[tuple[Fault, Any]]] = defaultdict(list)
-        for record in self.shared.faults[: self.shared.fault_count]:
+        recorded = self.shared.faults[: self.shared.fault_count]
+        # Where neighbours write the same element too, the launch's size is not the cause.
+        repeated = {record.site for record in recorded if record.kind == C.SAME_VALUE_RACE}
+        for record in recorded:
+            if record.kind == C.WRAPPED_OFFSET and record.site in repeated:
+                continue
             fault = self._describe(record)
             merged[fault.headline, *fault.places].append((fault, record))
         found = Findings([], [], [], [])

@@ -115,6 +115,7 @@ class Loaded:
             local_bytes=program.local_bytes,
             global_shift=program.global_shift,
             shared_shift=program.shared_shift,
+            grid_barrier=program.cooperative,
             tracing=mode in (Mode.TRACED, Mode.TRACED_DEBUG),
             near_allocations=C.FIRST_NEAR_ALLOCATION + sum(static.space != "global" for static in program.statics),
         )

@@ -3,8 +3,8 @@
 - A read at a fixed address can't fail on a GPU, so the optimiser turns `ready ? total : 0` into a read
   in every thread and a selection. That read can race, or find nothing written, in a kernel that is
   right. A build with no optimisation tells the source's reads from the compiler's.
-- Right code loads undefined values, and then drops them. They are NaN in the first run and zero in the
-  second, which shows whether any reaches an output.
+- Right code loads undefined values, and then drops them. They are NaN in the first run and numbers in
+  later ones, which shows whether any reaches an output.
 - The optimiser puts whatever suits it in place of a variable that was never set. A debug build keeps it.
 """
 
@@ -31,6 +31,8 @@ from notebook_harness.numerics.floats import FLOAT_TYPES, dtype_of
 _TRACE_BUDGET, _TRACE_LIMIT = 2**15, 2**18
 #: In characters. A debug build of more than this, as of CUTLASS, takes minutes.
 _LARGEST_SOURCE = 200_000
+#: For unwritten memory: zero, and in any type a large number of each sign, which a maximum or a minimum can't drop.
+_STAND_INS = (0, 0x7B7B7B7B, 0xFBFBFBFB)
 
 
 class Snapshot:
@@ -58,8 +60,9 @@ def settled(outcome: Outcome, before: Snapshot | None) -> list[Fault]:
     faults = [*found.certain, *(_confirmed(found.speculative, before) if before and found.speculative else ())]
     undefined = [*found.undefined, *(found.in_library if found.in_library and before and _has_nan(before) else ())]
     is_clean = all(fault.is_warning for fault in faults)
-    reached = _first_difference(before) if before and undefined and is_clean else ""
-    if reached:
+    stand_ins = (0,) if all(fault.is_warning for fault in undefined) else _STAND_INS
+    differences = (_first_difference(before, value) for value in stand_ins) if before and undefined and is_clean else ()
+    if reached := next(filter(None, differences), ""):
         note = f"its value is undefined, and reaches {reached}"
         return faults + [replace(fault, details=(*fault.details, note), reaches_output=True) for fault in undefined]
     return faults + [fault for fault in undefined if fault.is_warning]
@@ -88,10 +91,10 @@ def _has_nan(before: Snapshot) -> bool:
     return any(np.isnan(_elements(b).view(dtype_of(b.dtype))).any() for b in written if b.dtype in FLOAT_TYPES)
 
 
-def _first_difference(before: Snapshot) -> str:
-    """The first element that changes when undefined values are zeros, in words; empty if none does."""
+def _first_difference(before: Snapshot, stand_in: int) -> str:
+    """The first element that changes when undefined values are `stand_in`, in words; empty if none does."""
     with before.replayed() as launch:
-        before.loaded.run(launch, before.session, before.sample, undefined=0)
+        before.loaded.run(launch, before.session, before.sample, undefined=stand_in)
         for first, second in zip(before.launch.arguments.buffers, launch.arguments.buffers, strict=True):
             if (differs := first.bytes() != second.bytes()).any():
                 return f"element {int(differs.argmax()) // first.itemsize} of {first.name}"

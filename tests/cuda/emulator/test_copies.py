@@ -169,6 +169,33 @@ def test_nvidias_wrappers(name):
                 run(body, HEADERS, x=x + 1)
 
 
+TRACKED = r"""#include <cuda_pipeline.h>
+#include <cuda_awbarrier_primitives.h>
+__device__ void wait(__mbarrier_t* m) {
+  for (unsigned done = 0, at = __cvta_generic_to_shared(m); !done;)
+    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], 0; selp.b32 %0, 1, 0, p;}"
+                 : "=r"(done) : "r"(at) : "memory");
+}"""
+
+
+@pytest.mark.parametrize("order", session.ORDERS)
+@pytest.mark.parametrize("copier_waits", ["wait(m)", "__pipeline_commit(); __pipeline_wait_prior(0)"])
+def test_a_copy_is_known_to_those_who_wait_at_its_own_mbarrier(order, copier_waits):
+    body = f"""__shared__ int s[32]; __shared__ __mbarrier_t m[2];
+    if (t < 2) __mbarrier_init(m + t, 32);
+    __syncthreads();
+    if (t < 32) {{
+      __pipeline_memcpy_async(s + t, x + t, 4); __pipeline_arrive_on(m); __mbarrier_arrive(m);
+      {copier_waits}; y[t] = s[t];
+    }} else {{
+      __mbarrier_arrive(m + 1); wait(m + x[0]); y[t] = s[t - 32];
+    }}"""
+    with session.using(order=order):
+        np.testing.assert_array_equal(run(body, TRACKED), LANES % 32)
+        with pytest.raises(nh.KernelError, match="race"):
+            run(body, TRACKED, x=LANES + 1)
+
+
 GRID = """auto grid = cooperative_groups::this_grid();
 int i = grid.thread_rank(), value = i;
 for (int round = 0; round < 3; ++round) {
@@ -186,6 +213,19 @@ def test_the_grids_barrier(order):
         with pytest.raises(nh.KernelError, match="race on global memory"):
             run(GRID, "#include <cooperative_groups.h>", block=8, grid=8, x=LANES + 1)
         np.testing.assert_array_equal(run(GRID, "#include <cooperative_groups.h>", block=8, grid=8), (LANES + 27) % 64)
+
+
+@pytest.mark.parametrize("order", session.ORDERS)
+@pytest.mark.parametrize("blocks", [2, 3])
+def test_the_next_grid_barrier_orders_nothing_before_it(order, blocks):
+    body = """int b = blockIdx.x;
+    for (int round = 0; round < 2; ++round) {
+      y[b] = x[round];
+      cooperative_groups::this_grid().sync();
+      y[8 + b] += y[(b + 1) % gridDim.x];
+    }"""
+    with session.using(order=order), pytest.raises(nh.KernelError, match="race on global memory"):
+        run(body, "#include <cooperative_groups.h>", block=1, grid=blocks)
 
 
 def test_a_grid_that_waits_for_itself_must_fit():

@@ -273,6 +273,19 @@ def test_an_inactive_lanes_value_is_followed_to_the_output(lanes, reaches):
     assert ("reaches element 15 of y" in str(warning)) == reaches
 
 
+@pytest.mark.parametrize("clamp", ["fmaxf(v, 2.f)", "fminf(v, -2.f)"])
+def test_an_unwritten_row_is_found_behind_a_maximum_or_a_minimum(clamp):
+    body = f"""__shared__ __align__(16) float s[32]; float v;
+    if (t < 28 + x[0]) s[t] = t;
+    __syncwarp();
+    unsigned row = __cvta_generic_to_shared(s + t % 8 * 4);
+    asm volatile("ldmatrix.sync.aligned.m8n8.x1.shared.b16 {{%0}}, [%1];" : "=f"(v) : "r"(row) : "memory");
+    y[t] = {clamp};"""
+    assert run(body, block=32, x=LANES + 4)[:32].all()
+    with pytest.raises(nh.KernelError, match="reaches element 28 of y"):
+        run(body, block=32)
+
+
 @pytest.mark.parametrize(
     ("prelude", "body"),
     [
@@ -281,6 +294,11 @@ def test_an_inactive_lanes_value_is_followed_to_the_output(lanes, reaches):
         ("", "for (int i; i < 4; ++i) y[t] += 1;"),
         ("", "int first = 0, *to; if (t < 3) to = y; to[t] = first;"),
         ("__device__ int one(int n) { int v; if (n > 99) v = 1; return v; }", "y[t] = one(t);"),
+        ("__device__ int positive(int n) { if (n > 3) return n; }", "y[t] = positive(t);"),
+        (
+            "__device__ int sign(int n) { if (n > 0) { return 1; } else if (n < 0) { return -1; } }",
+            "y[t] = sign(x[t]);",
+        ),
         ("struct Sum { float v; __device__ void add(int n) { v += n; } };", "Sum s; s.add(t); y[t] = s.v;"),
     ],
 )

@@ -45,7 +45,7 @@ EXPORT void nh_start_copy(Launch* launch, Thread* thread, u32 write_site, u64 ta
     if (thread_of(from.cells[i].reader) == thread->index) from.cells[i].reader = copy->read;
 }
 
-// The thread's oldest copy becomes an ordinary access, made now. `agent` is 0, or COPIER if an mbarrier tracked it.
+// The thread's oldest copy becomes an ordinary access, made now. `agent` is 0, or COPIER if an mbarrier may track it.
 OUTLINE void finish_copy(Launch* launch, Extras* extras, u32 agent) {
   Copy* copy = extras->first_copy;
   u64 kept = UNSETTLED | (TICK - 1), now = launch->block->now | agent << SITE_BITS;
@@ -55,6 +55,11 @@ OUTLINE void finish_copy(Launch* launch, Extras* extras, u32 agent) {
 #pragma unroll 1
   for (Cell* cell = copy->source; cell < copy->source + copy->source_cells; ++cell)
     if (cell->reader == copy->read) cell->reader = (cell->reader & kept) | now;
+  if (copy->mbarrier && agent) {  // only that mbarrier's waiters learn of the copies before its mark
+    Signal* signal = signal_at(launch, copy->mbarrier);
+    Clock** slot = copy->group < signal->phase ? &signal->on_device : &signal->in_block;
+    learn(launch, slot, COPIER | u32(extras - launch->block->extras), 0, tick(launch->block));
+  }
   extras->first_copy = copy->next;
   give_back(launch->spare_copies, copy);
 }
@@ -66,7 +71,7 @@ EXPORT void nh_await_copies(Launch* launch, Thread* thread, u32 left) {
   Extras* extras = extras_of(launch, thread);
   while (Copy* copy = extras->first_copy) {
     if (!copy->mbarrier && extras->committed - copy->group <= left) break;
-    finish_copy(launch, extras, 0);
+    finish_copy(launch, extras, extras->uses_mbarrier ? COPIER : 0);
   }
   if (!extras->uses_mbarrier) return;  // if it does, another thread's wait may have finished them
   launch->block->kinds_known |= 1 << ORDERED;
@@ -84,7 +89,6 @@ OUTLINE void land_copies(Launch* launch, Signal* signal, const u8* host) {
       if (++count, copy->mbarrier == host && copy->group < signal->phase) landing = count;
     while (landing--) finish_copy(launch, extras, COPIER);
   }
-  learn(launch, &signal->on_device, COPIER, THREAD_BITS - 1, tick(block));
 }
 
 INLINE void arrive(Launch* launch, Thread* thread, u32 site, Signal* signal, u32 operation, u32 count) {

@@ -162,7 +162,8 @@ OUTLINE void note_write(Launch* launch, Thread* thread, u32 site, u64 address, c
       same = place.host[byte] == value[byte];
     check_write(launch, thread, site, flags, address + (cell << place.shift), place.cells + cell, place.oldest, same);
   }
-  if (flags & STRONG) publish(launch, thread, place.host, flags, place.is_shared());
+  if (place.allocation == launch->allocations + launch->grid_barrier) arrive_in_grid(launch, thread, place.host, flags);
+  else if (flags & STRONG) publish(launch, thread, place.host, flags, place.is_shared());
 }
 
 // These three take any access, and give its place on the host. The kernel itself then loads or stores.

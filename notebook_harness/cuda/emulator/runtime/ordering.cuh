@@ -13,6 +13,7 @@ struct Signal {
   Clock* in_block;  // of an mbarrier, by all arrivals so far
   Clock* on_device;  // of an mbarrier, by its completed phases
   Clock* absorbed;  // is part of `in_block` already
+  Clock* withheld;  // of the grid's barrier, by all arrivals so far
   u64 block;  // the one that `in_block` is for
   u64 releaser;  // the stamp of the last release, without its time and site
   u64 initialised;  // the stamp of mbarrier.init: the mbarrier is valid while nothing else has written there
@@ -126,6 +127,18 @@ OUTLINE void publish(Launch* launch, const Thread* thread, const u8* host, u32 f
   merge(launch, &signal->in_block, past ? past : knows[FENCED_IN_BLOCK]);
   if (!shared && !(flags & BLOCK_SCOPE)) merge(launch, &signal->on_device, past ? past : knows[FENCED_ON_DEVICE]);
   drop(launch, past);
+}
+
+// A block that is slow to leave the grid's barrier must learn nothing from those that have come to it again.
+OUTLINE void arrive_in_grid(Launch* launch, const Thread* thread, const u8* host, u32 flags) {
+  Signal* signal = claim_signal(launch, host, false);
+  if (!signal) return;
+  Clock* completed = hold(signal->on_device);
+  publish(launch, thread, host, flags, false);
+  merge(launch, &signal->withheld, signal->on_device);
+  replace(launch, signal->on_device, completed);
+  if (++signal->pending % (launch->nctaid[0] * launch->nctaid[1] * launch->nctaid[2]) == 0)
+    merge(launch, &signal->on_device, signal->withheld);
 }
 
 // Threads that meet pool these kinds of knowledge. `lanes` picks from each 32 of the `count`.

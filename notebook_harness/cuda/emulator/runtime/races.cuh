@@ -52,9 +52,21 @@ INLINE u32 classify(Launch* launch, const Thread* thread, u32 kind, u32 mine, u6
   return in_warp && theirs & COLLECTIVE && theirs & READS && stamp < launch->warp->converged ? NO_FAULT : kind;
 }
 
+// A huge launch's arrays hold one value throughout, so its writes agree by chance. Tiles that overlap by design are
+// those of neighbouring blocks.
+OUTLINE bool may_have_wrapped(Launch* launch, u64 address, u64 stamp) {
+  if (!launch->page_limit || allocation_of(launch, address)->size <= 1ull << 32) return false;
+  u64 position = launch->sample[stamp >> launch->block_shift];
+#pragma unroll 1
+  for (u32 axis = 0; axis < 3; position /= launch->nctaid[axis++])
+    if (position % launch->nctaid[axis] + 1 - launch->ctaid[axis] > 2) return true;
+  return false;
+}
+
 // Two unordered accesses met in one cell, and one of them writes.
 OUTLINE void conflict(Launch* launch, const Thread* thread, u32 kind, u32 site, u32 flags, u64 address, u64 stamp) {
   kind = classify(launch, thread, kind, flags, stamp);
+  if (kind == SAME_VALUE_RACE && may_have_wrapped(launch, address, stamp)) kind = WRAPPED_OFFSET;
   if (kind != NO_FAULT) record_against(launch, thread, kind, site, address, stamp);
 }
 

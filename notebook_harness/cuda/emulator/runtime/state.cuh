@@ -88,15 +88,16 @@ enum FaultKind {
   NO_MBARRIER = 26,
   MBARRIER_COUNT = 27,
   UNSET_VARIABLE = 28,
-  FIRST_WARNING = 29,
-  SAME_VALUE_RACE = 29,
-  VOLATILE_RACE = 30,
-  UNFENCED_ACCESS = 31,
-  UPDATED_IN_PLACE = 32,
-  SPLIT_BARRIER = 33,
-  INACTIVE_LANE = 34,
-  LOOSE_MATRIX = 35,
-  PADDING_READ = 36,  // of unwritten memory, where right code does that: an error only if it reaches an output
+  WRAPPED_OFFSET = 29,
+  FIRST_WARNING = 30,
+  SAME_VALUE_RACE = 30,
+  VOLATILE_RACE = 31,
+  UNFENCED_ACCESS = 32,
+  UPDATED_IN_PLACE = 33,
+  SPLIT_BARRIER = 34,
+  INACTIVE_LANE = 35,
+  LOOSE_MATRIX = 36,
+  PADDING_READ = 37,  // of unwritten memory, where right code does that: an error only if it reaches an output
 };
 
 enum AccessFlag {
@@ -390,8 +391,9 @@ struct Launch {
   u32 block_shift;  // where a stamp holds the block's number
   u32 max_resident;
   u32 exact;  // approximate instructions are computed in full
-  u32 undefined;  // what stands for a value that CUDA leaves undefined: all ones, which is a NaN, or zero
+  u32 undefined;  // what stands for a value that CUDA leaves undefined: all ones, which is a NaN, or a number
   u32 tracing;  // only UNSET_VARIABLE is wanted
+  u32 grid_barrier;  // the allocation that grid.sync() counts in, or 0
   u32 near_allocations;  // how many numbers are in use
   u8* kernel;
   u8* parameters;
