@@ -12,6 +12,7 @@ _NO_VARIABLE = re.compile(r"\b(return|goto|throw|delete|using|typedef|struct|cla
 #: `type name`, and then perhaps `= value` or more names.
 _DECLARATION = re.compile(r"[\w:]+(?:[\s*]+[\w:]+)*[\s*]+(\w+\s*(?:[=,@].*)?)", re.DOTALL)
 _RETURN, _SURE_RETURN = re.compile(r"\breturn\b\s*\S"), re.compile(r"\s*(else\s+|default\s*:\s*)?return\b")
+_LAMBDA = re.compile(r"\[[\w\s&=,*]*\]\s*(\(|$)")
 _NAN = re.compile(r"(?<![a-z])nanf?\s*\(|quiet_NaN|CUDART_NAN|/\s*0\.?0*f?\b(?!\.)|0x7f(?:c|f8)00", re.IGNORECASE)
 
 
@@ -31,18 +32,21 @@ def _functions_with_one(text: str) -> Iterator[tuple[str, range]]:
     """The head and the lines of each function that declares such a variable, or may end without giving its result."""
     text = _SKIPPED.sub(lambda match: "\n" * match[0].count("\n"), text).replace("\\\n", " \n")
     line, first, head, depth, found = 1, 0, "", 0, False
-    opening, falls_off = "", False
+    openings, falls_off = list[str](), False
     for statement, ending in re.findall(r"([^;{}]*)([;{}]|$)", text):
         line += statement.count("\n")
         found |= ending == ";" and (depth > 0 or "#" in statement) and _leaves_one_unset(statement)
-        if ending == ";" and depth and (falls_off or _RETURN.search(statement)):
-            falls_off = not (_SURE_RETURN.match(statement) and (depth == 1 or opening.strip() == "else"))
+        if ending == ";" and (falls_off or _RETURN.search(statement)) and not any(map(_LAMBDA.search, openings)):
+            is_last_way_out = all(opening.strip() == "else" for opening in openings)
+            falls_off = depth > 0 and not (_SURE_RETURN.match(statement) and is_last_way_out)
         if ending == "{" and depth:
-            opening, depth = statement, depth + 1
+            depth += 1
+            openings.append(statement)
         elif ending == "{" and not _SCOPE.search(statement):
             first, head, depth = line, statement, 1
         elif ending == "}" and depth:
             depth -= 1
+            del openings[-1:]
             if (found or falls_off) and not depth:
                 yield head, range(first, line + 1)
                 found = falls_off = False
