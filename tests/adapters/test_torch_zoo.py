@@ -19,7 +19,7 @@ def test_torch_sums_a_weight_gradient_in_half_precision_and_the_report_says_so()
     table(torch.zeros(1000, dtype=torch.long)).sum().backward()
     assert table.weight.grad.item() == 256  # not 1000
     report = nh.validate(torch_zoo.spec("Embedding", "bfloat16"), checks=["differential"])
-    assert any("sums that torch keeps in half precision" in note for note in report["differential"].notes)
+    assert report.ok and "16-bit sums" in [used.excuse for used in report["differential"].excused]
 
 
 def test_cosine_embedding_loss_is_truly_wrong_in_float16():

@@ -196,3 +196,61 @@ def test_the_command_reports_an_onnx_file_and_a_torch_model(tmp_path, command):
     assert [result["part"] for result in net["results"] if result["status"] == "failed"] == ["slot"]
     assert "ids 1×4" in net["description"]
     assert mine["ok"] and 'href="#layer-1"' in (tmp_path / "reports/Sequential.html").read_text()
+
+
+def one_node(folder, kind, shape, weights, **attributes):
+    """The file, and an input for it. `weights` gives the shapes of the node's other inputs."""
+    rng, names = np.random.default_rng(0), [f"w{n}" for n in range(len(weights))]
+    tensors = [
+        onnx.numpy_helper.from_array(rng.standard_normal(size, np.float32), name)
+        for name, size in zip(names, weights, strict=True)
+    ]
+    ends = ([helper.make_tensor_value_info(name, FLOAT, size)] for name, size in (("x", shape), ("y", None)))
+    graph = helper.make_graph([node(kind, " ".join(["x", *names]), "y", **attributes)], "one", *ends, tensors)
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 19)], ir_version=9), folder / "one.onnx")
+    return folder / "one.onnx", {"x": rng.standard_normal(shape, np.float32)}
+
+
+DISPUTED = {
+    "MaxPool": ((2, 3, 7, 7), [], {"kernel_shape": [2, 2], "strides": [2, 2], "auto_pad": "SAME_LOWER"}),
+    "ConvTranspose": ((2, 2, 4, 4), [(2, 1, 3, 3), (2,)], {"group": 2}),
+    "AveragePool": (
+        (2, 3, 6, 6),
+        [],
+        {"kernel_shape": [4, 4], "strides": [4, 4], "ceil_mode": 1, "count_include_pad": 1},
+    ),
+    "LSTM": ((5, 2, 3), [(1, 16, 3), (1, 16, 4)], {"hidden_size": 4, "clip": 0.5}),
+}
+
+
+@pytest.mark.parametrize("kind", DISPUTED)
+def test_a_node_is_not_failed_where_the_evaluator_is_the_wrong_one(tmp_path, kind):
+    shape, weights, attributes = DISPUTED[kind]
+    report = nh.validate_model(*one_node(tmp_path, kind, shape, weights, **attributes), batched=False)
+    result = by_node(report, "reference")["y"]
+    assert report.ok, report
+    assert result.status == "passed" or any("evaluator differ, but" in item for item in report.unverified), result
+
+
+@pytest.mark.parametrize(
+    ("kind", "attributes", "ignored"),
+    [
+        ("LeakyRelu", {"alpha": 0.3}, "alpha"),
+        ("AveragePool", {"kernel_shape": [3], "pads": [1, 1], "count_include_pad": 1}, "count_include_pad"),
+    ],
+)
+def test_a_runtime_that_ignores_an_attribute_gets_no_benefit_of_the_doubt(
+    tmp_path, monkeypatch, kind, attributes, ignored
+):
+    from notebook_harness.adapters.onnx import layer as adapter
+
+    def faulty(model, optimised=False, session=adapter.session):
+        model = onnx.ModelProto.FromString(model.SerializeToString()) if hasattr(model, "graph") else onnx.load(model)
+        for found in model.graph.node:
+            for attribute in [attribute for attribute in found.attribute if attribute.name == ignored]:
+                found.attribute.remove(attribute)
+        return session(model, optimised)
+
+    monkeypatch.setattr(adapter, "session", faulty)
+    result = nh.validate_model(*one_node(tmp_path, kind, (2, 3, 8), [], **attributes), checks="reference")["reference"]
+    assert (result.status, result.part) == ("failed", "y"), result
