@@ -75,7 +75,7 @@ def every_built_in() -> list[Target]:
 
 def check_not_empty(text: str) -> None:
     """As an unset variable in a script leaves it. That must not come to mean "everything"."""
-    if not text.strip() or text.rstrip().endswith(":"):
+    if not text.strip() or text.rstrip() == f"{home_of(text)}:":
         raise UsageError(f"the target {text!r} is empty, or its name is. Give a layer's name, or {_FORMS}.")
 
 

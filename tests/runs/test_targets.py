@@ -104,6 +104,15 @@ def test_a_file_in_a_package_imports_from_above_it():
         "type('Suite', (), {'specs': [b]})",
         "(spec for spec in [b])",
         "map(lambda spec: spec, [b])",
+        "{b: 'a note'}",
+        "{1: b}.items()",
+        "zip([b], [1])",
+        "iter([b])",
+        "(lambda spec: (yield spec))(b)",
+        "{'key': [(spec for spec in [b])]}",
+        "np.array([b], object)",
+        "collections.UserList([b])",
+        "[__import__('holders').Case(b)]",
         "[b]\nheld.append(held)",
     ],
 )
@@ -112,8 +121,24 @@ def test_a_spec_is_found_however_it_is_held(holder):
         f"import collections, types\na = doubling('a')\nb = doubling('b')\nheld = {holder}\nb, spare = 0, b\ndel spare"
     )
     write("layers.py", PREAMBLE + lines)
+    write("holders.py", "import dataclasses\n@dataclasses.dataclass(slots=True)\nclass Case: spec: object")
     assert [target.text for target in targets.resolve("layers.py")] == ["layers.py:a", "layers.py:b"]
     assert [target.text for target in targets.resolve("layers.py:held")] == ["layers.py:b"]
+
+
+def test_a_generator_is_run_only_if_it_may_give_specs():
+    makers = "def make():\n    yield doubling('a')\ndef load():\n    yield np.load('missing.npy')\n"
+    write(
+        "layers.py", f"{PREAMBLE}{makers}specs, data, numbers = make(), load(), iter([1, 2])\ntake = numbers.__next__"
+    )
+    module, *_ = targets.import_home("layers.py")
+    assert list(targets.collect(module, targets.AnySpec)) == ["specs"]
+    assert module.take() == 1
+
+
+def test_a_name_may_end_with_a_colon():
+    write_specs("layers.py", **{"step 1:": 2})
+    assert [target.spec.name for target in targets.resolve("layers.py:step 1:")] == ["step 1:"]
 
 
 def test_a_suffix_in_capitals_is_a_python_file_too():
