@@ -88,6 +88,10 @@ class M(torch.nn.Module):
         ("@(lambda g: lambda x: g(x))\n" + FUNCTION, "f", "f"),
         ("def make():\n    def f(x): return {} * x\n    return f", "make()", "make.<locals>.f"),
         ("class L(nh.Layer):\n    K = {}\n    def forward(self, x): return self.K * x", "L()", "L"),
+        ("f = lambda x: {} * x", "f", "f"),
+        ("def f(x, k=np.float32({})): return k * x", "f", "f"),
+        ("def times(k): return lambda g: lambda x: k * g(x)\n@times({})\ndef f(x): return x", "f", "f"),
+        ("class L:\n    K = dict(k={})\n    def __call__(self, x): return self.K['k'] * x", "L()", "L"),
         (AUTOGRAD, "F.apply", "F"),
         (MODULE, "torch.nn.Sequential(M())", "M"),
     ],
@@ -104,12 +108,27 @@ def test_a_spec_that_holds_earlier_code_is_refused(shell, capsys, definition, la
     assert shell.run_cell("%validate spec").result.ok
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_failure_is_not_rerun_once_a_lambda_and_a_def_have_changed_places(shell, order):
+    first, second = ["f = lambda x: 3 * x", FUNCTION.format(4)][::order]
+    validation = "report = nh.validate(f, [(3,)], reference=lambda x: 2 * x, checks=['reference'])"
+    for cell in (first, validation, second):
+        shell.run_cell(cell, store_history=True).raise_error()
+    with pytest.raises(nh.UsageError, match="holds an earlier f, "):
+        shell.user_ns["report"].failure().rerun()
+
+
 def test_code_that_is_looked_up_afresh_or_kept_on_purpose_is_not_stale(shell):
     loop = "specs = {}\nfor k in (1, 2):\n    def g(x, k=k): return k * f(x)\n"
     loop += "    specs[k] = [nh.Spec(g, [(3,)], reference=lambda x: 6 * x, checks=['reference'])]"
     for cell in (FUNCTION.format(2), loop, FUNCTION.format(3)):
         shell.run_cell(cell, store_history=True).raise_error()
     assert [report.ok for report in shell.run_cell("%validate specs").result] == [False, True]
+
+
+def test_two_lambdas_on_one_line_are_not_taken_for_each_other(shell):
+    shell.run_cell("f = lambda x: x + x; g = lambda x: 2 * x", store_history=True)
+    assert shell.run_cell("%validate f, [(3,)], reference=g, checks=['reference']").result.ok
 
 
 def test_a_name_that_is_not_defined_never_means_the_built_in(shell):

@@ -3,10 +3,12 @@
 A spec holds the objects that it was made with. After a cell is edited and run again, it would still judge the old ones.
 """
 
+import ast
 import contextlib
 import functools
 import gc
 import inspect
+import linecache
 import sys
 import types
 from collections.abc import Iterator
@@ -71,7 +73,48 @@ def _namespace(definition: Any) -> dict[str, Any]:
 
 def _name(definition: Any) -> str:
     """A decorator can give a function another's name, but not its code."""
-    return definition.__qualname__ if isinstance(definition, type) else definition.__code__.co_qualname
+    if isinstance(definition, type):
+        return definition.__qualname__
+    if (code := definition.__code__).co_qualname == "<lambda>":
+        assigned = (name for name, node in _statements_around(code) if isinstance(node, ast.Assign))
+        return next(assigned, code.co_qualname)
+    return code.co_qualname
+
+
+def _statements_around(code: types.CodeType | None) -> list[tuple[str, ast.stmt]]:
+    """The named definitions that hold this code, if it is from a cell. Unlike a file's, a cell's old text is kept."""
+    entry = linecache.cache.get(code.co_filename, ()) if code else ()
+    if code is None or len(entry) < 4 or entry[1] is not None:  # a file's entry has its time
+        return []
+    named = _named_statements("".join(entry[2]))
+    return [(name, node) for name, node, lines in named if code.co_firstlineno in lines]
+
+
+@functools.lru_cache(maxsize=64)
+def _named_statements(cell: str) -> list[tuple[str, ast.stmt, range]]:
+    found: list[tuple[str, ast.stmt, range]] = []
+    with contextlib.suppress(SyntaxError, ValueError):
+        nodes = list(ast.walk(ast.parse(cell)))
+        lambdas = [node.lineno for node in nodes if isinstance(node, ast.Lambda)]  # code says only its line
+        for node in nodes:
+            match node:
+                case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
+                    start = min(part.lineno for part in (node, *node.decorator_list))
+                    found.append((name, node, range(start, (node.end_lineno or start) + 1)))
+                case ast.Assign(targets=[ast.Name(id=name)], value=ast.Lambda(lineno=start)) if (
+                    lambdas.count(start) == 1
+                ):
+                    found.append((name, node, range(start, start + 1)))
+    return found
+
+
+def _is_written_alike(old: Any, new: Any) -> bool:
+    """Decorators, and defaults or attributes that aren't constants, show only in the text."""
+    first, second = (
+        [ast.dump(node) for name, node in _statements_around(_code_of(item)) if name == _name(item).rpartition(".")[2]]
+        for item in (old, new)
+    )
+    return not (first and second) or first == second
 
 
 def _is_stale(old: Any) -> bool:
@@ -88,7 +131,10 @@ def _is_stale(old: Any) -> bool:
 
 
 def _has_changed(old: Any, namesakes: list[Any]) -> bool:
-    return bool(namesakes) and not any(_content(old) == _content(new) or _side_by_side(old, new) for new in namesakes)
+    def is_alike(new: Any) -> bool:
+        return _content(old) == _content(new) and (isinstance(old, types.CodeType) or _is_written_alike(old, new))
+
+    return bool(namesakes) and not any(is_alike(new) or _side_by_side(old, new) for new in namesakes)
 
 
 def _side_by_side(old: Any, new: Any) -> bool:
