@@ -18,6 +18,7 @@ from notebook_harness.errors import UsageError, unknown
 from notebook_harness.files import safe_stem, write_atomically
 from notebook_harness.notebook import markup
 from notebook_harness.notebook.markup import Html, tag
+from notebook_harness.notebook.recognising import check_replaceable
 from notebook_harness.notebook.recording import record
 
 T = TypeVar("T")
@@ -75,6 +76,8 @@ class NotebookOutput:
         self._file_names: set[str] = set()
 
     def __enter__(self) -> Self:
+        if self.path:
+            check_replaceable(self.path)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -187,6 +190,7 @@ class NotebookOutput:
             raise UsageError("save needs a path, since this NotebookOutput was made without one")
         if target.suffix not in (".ipynb", ".html"):
             raise unknown("notebook format", target.suffix, (".ipynb", ".html"))
+        check_replaceable(target)
         for entry in self._entries:
             if isinstance(entry, _Attachment):
                 entry.write(target)

@@ -24,7 +24,9 @@ class Scrubber:
 
     def __init__(self, folder: str | None = None, named: Mapping[str, str] | None = None) -> None:
         elsewhere = (os.path.expanduser("~"), tempfile.gettempdir(), sys.prefix, sys.base_prefix, str(_PACKAGES))  # noqa: PTH111
-        places = dict.fromkeys(elsewhere, "…") | dict(named or {}) | {folder or str(Path.cwd()): ""}
+        folder = folder or str(Path.cwd())
+        above = map(str, Path(folder).parents[:-2])  # their names may have spaces, which hide where a path ends
+        places = dict.fromkeys((*elsewhere, *above), "…") | dict(named or {}) | {folder: ""}
         # The root folder has no name to hide.
         self._places = {
             spelt: name

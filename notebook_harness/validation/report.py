@@ -11,6 +11,7 @@ from notebook_harness.core.summary import MIME_TYPE, Summary
 from notebook_harness.errors import UsageError, unknown
 from notebook_harness.files import write_atomically
 from notebook_harness.notebook.markup import printable
+from notebook_harness.notebook.recognising import check_replaceable
 from notebook_harness.notebook.scrubbing import Scrubber
 from notebook_harness.validation.failing_arrays import failing_arrays
 from notebook_harness.validation.records import DAMAGE, well_typed
@@ -138,6 +139,7 @@ class Report:
         path = Path(path)
         if path.suffix not in _SUFFIXES:
             raise unknown("report format", path.suffix, _SUFFIXES)
+        check_replaceable(path)
         summary, beside = Scrubber().record(self.summary), path.with_suffix(ARRAYS_SUFFIX)
         if arrays := failing_arrays(summary):
             if os.path.lexists(beside) and not holds_failing_arrays(beside):

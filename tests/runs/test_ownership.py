@@ -64,6 +64,39 @@ def test_what_the_user_saved_or_ran_with_the_library_is_theirs(project):
     assert [path.name for path in project.iterdir() if OutputFolder(project).is_ours(path.name)] == []
 
 
+@pytest.mark.parametrize("name", ["mine.json", "mine.html", "mine.ipynb", "notes.ipynb"])
+def test_save_replaces_an_earlier_save_but_not_a_users_file(project, name):
+    report, v4 = nh.validate(np.sin, [(3,)], reference=np.cos, checks=["reference"]), nbformat.v4
+    shown = v4.new_code_cell("report", outputs=[v4.new_output("display_data", report._repr_mimebundle_())])
+    cells = {"mine.ipynb": shown, "notes.ipynb": v4.new_markdown_cell("my work")}
+    write(name, mine := nbformat.writes(v4.new_notebook(cells=[cells[name]])) if name in cells else '{"my": "work"}')
+    with pytest.raises(nh.UsageError, match=f"{name} wasn't saved by"):
+        report.save(name)
+    with pytest.raises(nh.UsageError, match=f"{name} wasn't saved by"), nh.NotebookOutput(name):
+        pytest.fail("the work started")
+    assert {path.name: path.read_text() for path in project.iterdir()} == {name: mine}
+    write(name, "")
+    assert report.save(name) == report.save(name)
+
+
+def test_a_log_and_a_save_of_the_first_release_can_be_saved_over(released):
+    for entry in (lambda log: log.p("text"), lambda log: log.eval(lambda: 1), lambda log: log.p("the last")):
+        with nh.NotebookOutput("log.ipynb") as log:
+            entry(log)
+    assert "the last" in Path("log.ipynb").read_text()
+    for path in (released / "results").iterdir():
+        assert nh.Report.load(path).save(path) == path
+
+
+@pytest.mark.parametrize(
+    ("option", "message"), [("--out layers.py", "is a file, where"), ("--template no.ipynb", "there is no template")]
+)
+def test_a_wrong_path_in_an_option_is_explained(run, option, message):
+    write_specs("layers.py", a=2)
+    done = run(f"report layers.py {option}")
+    assert (done.exit_code, message in done.stderr) == (2, True)
+
+
 def test_saving_a_report_spares_a_users_arrays(project):
     np.savez("a.failures.npz", mine=1)
     nh.validate(np.sin, [(3,)], checks=["purity"]).save("a.json")

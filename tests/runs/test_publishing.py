@@ -89,6 +89,10 @@ def test_what_scrubbing_changes(tmp_path, monkeypatch, text, expected):
     assert Scrubber(str(folders["here"])).text(text.format(**folders)) == (expected or text)
 
 
+def test_a_name_with_a_space_above_the_working_folder_is_scrubbed():
+    assert Scrubber("/mnt/c/Users/A Name/project").text("in /mnt/c/Users/A Name/lib/a.py") == "in …/a.py"
+
+
 def test_a_report_saved_from_python_is_scrubbed_too(project):
     def layer(x):
         raise OSError(f"caf\udce9\x07 in {project}/data")

@@ -98,6 +98,8 @@ def save(job: Job, outcome: Outcome, out: OutputFolder, inside: str = "") -> Non
 @contextlib.contextmanager
 def alone_in(folder: Path, say: Callable[[str], None]) -> Iterator[None]:
     """Waits for any other run into this folder. The system frees the lock of one that was killed."""
+    if folder.exists() and not folder.is_dir():
+        raise UsageError(f"{folder} is a file, where a run needs a folder. Give another --out.")
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / ".notebook-harness-lock")  # locking empties the file, so its name must be ours alone
     try:

@@ -13,6 +13,7 @@ from urllib.parse import quote, unquote
 
 from notebook_harness.errors import UsageError
 from notebook_harness.files import as_bytes, write_atomically, writing
+from notebook_harness.notebook.recognising import PAGE, START_BYTES, starts_as_results
 from notebook_harness.validation.records import DAMAGE
 from notebook_harness.validation.report import ARRAYS_SUFFIX, holds_failing_arrays
 
@@ -21,16 +22,12 @@ LEDGER = ".notebook-harness-files"
 _HEADER = "notebook-harness files, version 1"
 REPORT_SUFFIXES = (".ipynb", ".html", ".json", ARRAYS_SUFFIX)
 _RECORD_TYPE = "application/vnd.notebook-harness.report."
-_PAGE = re.compile(
-    rb"<!DOCTYPE html>.{0,400}?img-src data:; style-src 'unsafe-inline'.{0,80}?<title>(.*?)</title>", re.S
-)
 _INDEX_TITLE = re.compile(rb"Layer reports|Nightly run \d+: \d+ of \d+ layers are ok.*")
 _STARTS = {
     "summary.md": re.compile(rb"# Nightly run \d+: \d+ of \d+ layers are ok.*\s+Started \S+, seed \d+\."),
     "junit.xml": re.compile(rb'<\?xml[^>]*>\s*<testsuites name="notebook-harness \d+_'),
     "plan.json": re.compile(rb'\{"version":\d+,"started":"[^"]*","seed":'),
 }
-_START_BYTES = 4096
 
 
 class OutputFolder:
@@ -124,17 +121,10 @@ def _written_cells(notebook: dict[str, Any]) -> list[dict[str, Any]]:
     ]
 
 
-def starts_as_results(path: Path) -> bool:
-    """Without reading all of what may be a large file of the user's."""
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        return bool(re.match(rb'\W*"version": ?\d+,\s*"ok": ?(true|false),', file.read(_START_BYTES)))
-    return False
-
-
 def _looks_ours(path: Path) -> bool:
     """What the user saved with `Report.save` or `NotebookOutput` looks much the same, and is theirs."""
     with path.open("rb") as file:
-        start = file.read(_START_BYTES)
+        start = file.read(START_BYTES)
     if path.name in _STARTS and _STARTS[path.name].match(start):
         return True
     if path.parent.name.endswith("_files"):  # an attachment, if a report of ours links to it
@@ -145,7 +135,7 @@ def _looks_ours(path: Path) -> bool:
         return holds_failing_arrays(path)
     if path.suffix == ".ipynb":
         return _is_our_notebook(json.loads(path.read_bytes()))
-    if path.suffix == ".html" and (page := _PAGE.match(start)):
+    if path.suffix == ".html" and (page := PAGE.match(start)):
         if path.name == "index.html":
             return bool(_INDEX_TITLE.fullmatch(page[1]))
         return any(_looks_ours_if_there(path.with_suffix(suffix)) for suffix in (".json", ".ipynb"))

@@ -97,6 +97,8 @@ def check_in(sandbox: Sandbox, job: Job) -> tuple[Summary, bool]:
 def _checked_template(path: Path) -> str:
     from notebook_harness.notebook.export import read_notebook
 
+    if not path.is_file():
+        raise UsageError(f"there is no template {path}. Give the path of an .ipynb file.")
     try:
         cells = read_notebook(path.read_text(encoding="utf-8")).cells
     except (UsageError, UnicodeDecodeError) as error:

@@ -12,9 +12,10 @@ from typing import Any
 from notebook_harness.core.result import Result, Status
 from notebook_harness.core.summary import Summary
 from notebook_harness.errors import UsageError
+from notebook_harness.notebook.recognising import starts_as_results
 from notebook_harness.runs import places, targets
 from notebook_harness.runs.process.journal import WHOLE_RUN
-from notebook_harness.runs.reports.ownership import OutputFolder, starts_as_results
+from notebook_harness.runs.reports.ownership import OutputFolder
 from notebook_harness.validation.records import DAMAGE, well_typed
 from notebook_harness.validation.report import Report
 
