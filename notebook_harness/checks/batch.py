@@ -26,6 +26,7 @@ from notebook_harness.numerics.tolerance import Arrays
 _DECLARE = 'If there is a batch axis, name it "batch" in the input shapes. If there is none, pass batched=False.'
 #: A batch that only splits into more pieces than this is split in two.
 _MOST_PIECES = 64
+_SCALES = (4, 2, 1 / 2, 1 / 4, 1 / 8)
 #: So many elements, with a correlation this near 1, are on a line by no chance.
 _TELLING, _ON_A_LINE = 32, 1e-12
 
@@ -46,6 +47,9 @@ def check_batch(validation: Validation) -> Result:
                 per_sample = per_sample or batch.has_samples
         if ran and point.batching and point.batching.guessed:
             builder.findings[before:] = [_under_a_guess(f, point, point.batching) for f in builder.findings[before:]]
+    if validation.points and not builder.comparisons and builder.has_used(excuses.SHIFTED_DRAWS):
+        builder.unverified.append(f"batch: {excuses.SHIFTED_DRAWS.cause}")
+        return builder.skip("any change to a sample's neighbours shifts its random numbers")
     if validation.points and not builder.comparisons:
         builder.unverified.append("batch: no case has two samples to set against each other")
         return builder.skip("the inputs have no axis that could be a batch, or allow only one sample")
@@ -193,10 +197,26 @@ class _Batch:
             vouched_for = point.effort.thorough and point.case.values != "example"
             if not (results := self._run(arrays, rows) if vouched_for else attempt(self._run, arrays, rows)):
                 continue
-            if point.is_random and self._draws(arrays) != self._draws(point.arrays):
+            if point.is_random and self._draws_follow_the_values(arrays):
                 self.builder.excuse(excuses.SHIFTED_DRAWS, point.case)
-                continue
+                return self._with_scaled_neighbours(kept)
             return self._compare(self._per_sample(results), rows, "when the other samples in the batch change", kept)
+        return True
+
+    def _with_scaled_neighbours(self, kept: np.ndarray) -> bool:
+        """Scaling keeps their signs, and so often their draws. That it does at every scale is no chance."""
+        point, own = self.point, self._draws(self.point.arrays)
+        moving = {n: a for n, a in self.batching.inputs.items() if point.spec.arguments[n].grad}
+        for scale in _SCALES if point.case.values == "normal" and moving else ():
+            arrays = dict(point.arrays)
+            for name, axes in moving.items():
+                x = point.inputs[name]
+                arrays[name] = batch_axes.blended(x, as_type(scale * wide(x), x.dtype), axes, self.size, kept)
+            if self._draws(arrays) != own:
+                break
+            if scale == _SCALES[-1]:
+                results = self._per_sample(self._run(arrays, self.rows))
+                return self._compare(results, self.rows, "when the other samples in the batch change", kept)
         return True
 
     def _with_fewer_neighbours(self) -> None:
@@ -210,11 +230,19 @@ class _Batch:
             if got.shape == expected.shape and got.size >= _TELLING and _same_draws(wide(got), wide(expected)):
                 self._compare({name: got}, rows, f"when a batch of {self.size} is split to {len(rows)}")
 
+    def _draws_follow_the_values(self, arrays: Arrays) -> bool:
+        """A layer that draws only for some elements, as RReLU does, shifts its stream with the neighbours. Two sets
+        of neighbours often need as many numbers by chance, so values of one sign are tried too."""
+        floats = {name: x for name, x in self.point.inputs.items() if self.point.spec.arguments[name].grad}
+        signed = ({**arrays, **{n: as_type(s * np.abs(wide(x)), x.dtype) for n, x in floats.items()}} for s in (1, -1))
+        own = self._draws(self.point.arrays)
+        return any(self._draws(one) not in (None, own) for one in (arrays, *signed))
+
     def _draws(self, arrays: Arrays) -> object:
-        """A layer that draws only for some elements, as RReLU does, shifts its stream with the neighbours."""
+        """Where the generators stand after a call; None if it raises."""
         with randomness.preserved():
-            self.point.runner.forward(arrays)
-            return randomness.global_states(), self.point.runner.layer.draws()
+            ran = attempt(self.point.runner.forward, arrays)
+            return (randomness.global_states(), self.point.runner.layer.draws()) if ran else None
 
     def _reordered(self) -> bool:
         # A cache or a table that follows the samples can't be reordered with them.

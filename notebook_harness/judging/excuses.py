@@ -80,7 +80,7 @@ QUIRK = Excuse(
 SHIFTED_DRAWS = Excuse(
     "shifted draws",
     "how many random numbers the layer draws depends on the other samples",
-    "new neighbours after which its generators stand elsewhere",
+    "neighbours are scaled, not replaced",
 )
 STORED_DIGITS = Excuse(
     "stored digits", "a pair's outputs are typed with few decimals", "half a unit in the last of 3 to 12 decimals"

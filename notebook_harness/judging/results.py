@@ -177,6 +177,9 @@ class ResultBuilder:
         if mostly and case:
             self._weak.add(case.id)
 
+    def has_used(self, excuse: excuses.Excuse) -> bool:
+        return any(name == excuse.name for name, _ in self._excused)
+
     def _offer_map(self, point: Point, compared: Compared) -> None:
         """The report shows one map: of the smallest failure with a pattern to see, else of the nearest miss."""
         worst, shape, size = compared.record.ratio, compared.got.shape, compared.got.size

@@ -97,6 +97,7 @@ TABLE = (
         ("batch",),
         _setting("training", False),
     ),
+    _Row(lambda part, _: type(part) is nn.RReLU and part.training, ("batch",), _setting("training", False)),
     # Without autograd it would zero its padded positions, and so be another function than with it.
     _Row(lambda part, _: isinstance(part, nn.TransformerEncoder), (ALWAYS,), _setting("use_nested_tensor", False)),
 )
