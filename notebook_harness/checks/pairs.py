@@ -1,21 +1,25 @@
 """The `pairs` check."""
 
 from dataclasses import replace
+from functools import partial
+
+import numpy as np
 
 from notebook_harness.core import sweep, values
 from notebook_harness.core.inputs import as_array
 from notebook_harness.core.pairs import Pair
 from notebook_harness.core.result import Result, Table
-from notebook_harness.judging import excuses, stored
+from notebook_harness.judging import columns, excuses, stored
 from notebook_harness.judging.bounds import bound
-from notebook_harness.judging.compare import EXACT
+from notebook_harness.judging.compare import EXACT, compare
 from notebook_harness.judging.messages import counted, spoken
 from notebook_harness.judging.point import Point
 from notebook_harness.judging.results import ResultBuilder
 from notebook_harness.judging.validation import Validation
-from notebook_harness.numerics.floats import is_float, wide
+from notebook_harness.numerics.floats import epsilon, is_float, wide
 
 _PAIRS_SHOWN = 5
+_STORES = "the pair stores"
 
 
 def check_pairs(validation: Validation) -> Result:
@@ -65,7 +69,35 @@ def _judge(pair: Pair, point: Point, builder: ResultBuilder) -> None:
                 builder.excuse(excuses.STORED_DIGITS, elements=expected.size)
         else:
             limit = stored.declared(expected, got.dtype, pair.rtol or 0, pair.atol or 0)
-        builder.compare(point, f"{spoken(name)} of {pair.name}", got, expected, limit, "the pair stores")
+        subject = f"{spoken(name)} of {pair.name}"
+        if (
+            got.shape != expected.shape
+            or pair.rtol is not None
+            or pair.atol is not None
+            or not _is_finer(expected, got)
+        ):
+            builder.compare(point, subject, got, expected, limit, _STORES)
+            continue
+        compared, nearby = (
+            compare(got, expected, limit, point.case.id, subject),
+            partial(_nearby, point, name, expected),
+        )
+        builder.keep(point, columns.with_small_columns(point, name, compared, nearby), _STORES)
+
+
+def _is_finer(expected: np.ndarray, got: np.ndarray) -> bool:
+    """Otherwise a small column may hold the noise of whatever computed it, which can't be run again."""
+    floats = is_float(expected.dtype) and is_float(got.dtype)
+    return floats and epsilon(expected.dtype) < epsilon(got.dtype) and not stored.half_a_digit(expected)
+
+
+def _nearby(
+    point: Point, name: str, expected: np.ndarray, near: Point, _: object
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """Nothing is stored there, so the stored values move as the reference does."""
+    if not (point.reference and near.reference):
+        return None
+    return near.outputs[name], wide(expected) + near.reference.outputs[name] - point.reference.outputs[name]
 
 
 def _table(title: str, point: Point) -> Table:

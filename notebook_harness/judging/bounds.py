@@ -36,6 +36,8 @@ _LEAST_JUMP = 1000
 _BENT = 1 / 3
 #: A result with more elements is measured on its own, and only if it must be.
 _HUGE = 2**22
+#: Inputs with a smaller rms saturate nothing that standard-normal ones don't.
+_SATURATING = 1 / 4
 _STEEP_STEPS = tuple(4.0**-power for power in range(1, 7))
 
 
@@ -73,6 +75,8 @@ class _Bounds:
         self.point, self.got, self.arithmetic = point, got, point.arithmetic
         self._most_terms = {name: point.most_terms(result, sources) for name, result in got.items()}
         self._derived: dict[tuple[str, bool], np.ndarray] = {}
+        #: The heights of the jumps that nudges for conditioning have met; None where those aren't told apart.
+        self._jumps_met: dict[str, np.ndarray] | None = None
 
     def _make_gauge(self, form: Evaluation | None = None) -> _Gauge:
         """On `form`, or else on the finest there is."""
@@ -158,7 +162,7 @@ class _Bounds:
         rough = runner.layer.roughened(step) if with_parts else None
         function = gauge.on(runner.on(rough) if rough else runner)
         rng = self.point.case.rng("conditioning")
-        return tolerance.conditioning(function, gauge.arrays, gauge.results, step, rng, nudges)
+        return tolerance.conditioning(function, gauge.arrays, gauge.results, step, rng, nudges, self._jumps_met)
 
     @cached_property
     def _response(self) -> dict[str, np.ndarray]:
@@ -190,7 +194,8 @@ class _Bounds:
         own = self.point.float64_copy
         if own is None or own is self._gauge.form or own.runner.layer.roughened(EPS32) is None:
             return {}
-        return self._capped(self._conditioning(self._make_gauge(own), with_parts=True), excuses.SELF_MEASURED_CAP)
+        cap = excuses.SELF_MEASURED_CAP / min(self.point.input_scale or 1, 1)  # a bias doesn't shrink with the inputs
+        return self._capped(self._conditioning(self._make_gauge(own), with_parts=True), cap)
 
     @cached_property
     def _jumps(self) -> dict[str, np.ndarray]:
@@ -200,7 +205,11 @@ class _Bounds:
             gauge.function, gauge.arrays, gauge.results, steps, self.point.case.rng("jumps"), self.keeps_ties
         )
         least = {name: _LEAST_JUMP * min(eps, EPS32) * scale_of(result) for name, result in self._gauge.results.items()}
-        return {name: np.where(height > least[name], height, 0.0) for name, height in found.items()}
+        met = self._jumps_met or {}
+        return {
+            name: np.maximum(np.where(height > least[name], height, 0.0), _JUMP_MARGIN * met.get(name, 0.0))
+            for name, height in found.items()
+        }
 
 
 class _OutputBounds(_Bounds):
@@ -208,6 +217,7 @@ class _OutputBounds(_Bounds):
 
     def __init__(self, point: Point) -> None:
         super().__init__(point, point.outputs, point.arrays)
+        self._jumps_met = {}
 
     def _make_gauge(self, form: Evaluation | None = None) -> _Gauge:
         form = form or self.point.finest
@@ -311,6 +321,25 @@ class _GradientBounds(_Bounds):
             self._floors[name] = max(scale_of(expected), saturated)
         return self._floors[name]
 
+    def _beside_the_steep(self, name: str) -> float:
+        """The terms of 8·y·(1 − y) are as large as it gets unsaturated, which may be nowhere at this point."""
+        point, gauge = self.point, self._gauge.of([name])
+        if (
+            name not in point.inputs
+            or self._is_self_measured
+            or point.case.values == "example"
+            or point.input_scale < _SATURATING
+        ):
+            return 0.0
+        if point.case.values == "normal" and self.got[name].size >= _TYPICAL_ELEMENTS:
+            return 0.0
+        steepest, normal = 0.0, replace(point.case, values="normal")
+        for number in range(min(math.ceil(_TYPICAL_ELEMENTS / self.got[name].size), _TYPICAL_DRAWS)):
+            drawn = values.draw_inputs(point.spec, normal, f"typical {number}")
+            found = gauge.function_of_some({n: x.astype(gauge.arrays[n].dtype) for n, x in drawn.items()})
+            steepest = max(steepest, peak(found[name]) if name in found else 0.0)
+        return float(self._relative(name, 0)) * steepest
+
     @property
     def _measures_first(self) -> bool:
         """No sensitivity is stated for extreme values."""
@@ -325,7 +354,11 @@ class _GradientBounds(_Bounds):
 
         cancelling = Refinement(lambda: cancelling_terms(self.backward, name, self.arithmetic), excuses.CANCELLING)
         narrow = [Refinement(half_sums, excuses.NARROW_SUMS)] if "16" in self.point.case.dtype else []
-        found = super().__getitem__(name).then(*narrow, cancelling)
+        found = (
+            super()
+            .__getitem__(name)
+            .then(*narrow, Refinement(lambda: self._beside_the_steep(name), excuses.STEEP), cancelling)
+        )
         if self.point.effort.thorough or self._is_self_measured or self.got[name].size > _HUGE:
             return found
         one_nudge = (

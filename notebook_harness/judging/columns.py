@@ -53,7 +53,7 @@ def with_small_columns(point: Point, name: str, compared: Compared, measure: Mea
     A column may be small through cancellation, and then its error is noise of the array's size. So only a steady
     error counts, and one under `least` only if it is a large share of its column.
     """
-    wanted = compared.ok and point.has_ordinary_values and point.effort.thorough
+    wanted = compared.ok and point.has_ordinary_values and point.effort.measures_first
     if not (wanted and is_float(compared.got.dtype) and compared.record.ratio):
         return compared
     got, expected, arithmetic = finite(compared.got), finite(compared.expected), point.arithmetic

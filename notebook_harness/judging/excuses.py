@@ -31,7 +31,8 @@ CHOICE = Excuse(
 STEEP = Excuse(
     "steep stretch",
     "a saturated result keeps the rounding error of the steep stretch beside it",
-    "the derived bound, at the reference's steepest flip within a quarter of each input",
+    "the derived bound, at the reference's steepest flip within a quarter of each input; "
+    "in a gradient, the roundings of its peak on standard-normal inputs",
 )
 CANCELLING = Excuse(
     "cancelling terms",
@@ -42,7 +43,7 @@ CANCELLING = Excuse(
 PARTS = Excuse(
     "rounded parts",
     "each part's output is stored rounded, and the reference has no parts to show that",
-    f"{SELF_MEASURED_CAP} times the derived bound",
+    f"{SELF_MEASURED_CAP} times the derived bound, over the inputs' rms if that is below 1",
 )
 SELF_MEASURED = Excuse(
     "own conditioning",

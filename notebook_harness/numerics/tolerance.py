@@ -1,5 +1,6 @@
 """The error that a right implementation may have, derived from the problem. docs/tolerances.md explains it."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,8 @@ SHORT_SUM, _SIXTEENTH = 256, 1 / 16
 _SPARSE, _COUNT_MARGIN = 2.0**-12, 4
 _SOURCE_STEP = 2.0**-10
 _NOISE_SAMPLES, _NOISE_STEP, _FLOAT64_NOISE = 12, 1e-5, 1e-11
+#: A change is a jump if it is this many times the nudge, relative to its array, and this many times its mirror's.
+_LARGE_RESPONSE, _ONE_SIDED = 32, 64
 #: Finding the ties in a larger array would cost more than many calls.
 _SORTED = 2**20
 
@@ -95,14 +98,34 @@ def _changes(function: Function, arrays: Arrays, results: Arrays) -> dict[str, n
 
 
 def conditioning(
-    function: Function, arrays: Arrays, results: Arrays, step: float, rng: np.random.Generator, nudges: int
+    function: Function,
+    arrays: Arrays,
+    results: Arrays,
+    step: float,
+    rng: np.random.Generator,
+    nudges: int,
+    jumps: dict[str, np.ndarray] | None = None,
 ) -> dict[str, np.ndarray]:
-    """How far each result moves, per unit of relative change in the arrays."""
+    """How far each result moves, per unit of relative change in the arrays.
+
+    A large change that the opposite nudge doesn't mirror is a jump. Given `jumps`, its height goes there instead.
+    """
     step = max(step, SMALLEST_STEP)
     largest: dict[str, np.ndarray] = {}
     for _ in range(nudges):
-        for name, change in _changes(function, nudged(arrays, step, rng), results).items():
-            size = np.abs(change, out=change)
+        same_draws = copy.deepcopy(rng)
+        sizes = {name: np.abs(c, out=c) for name, c in _changes(function, nudged(arrays, step, rng), results).items()}
+        large = (
+            {name: size > _LARGE_RESPONSE * step * scale_of(results[name]) for name, size in sizes.items()}
+            if jumps is not None
+            else {}
+        )
+        if jumps is not None and any(mask.any() for mask in large.values()):
+            for name, mirrored in _changes(function, nudged(arrays, -step, same_draws), results).items():
+                jumped = large[name] & (sizes[name] > _ONE_SIDED * np.abs(mirrored))
+                jumps[name] = np.maximum(jumps.get(name, 0.0), sizes[name] * jumped)
+                np.copyto(sizes[name], np.abs(mirrored), where=jumped)
+        for name, size in sizes.items():
             largest[name] = np.maximum(largest.get(name, size), size, out=size)
     return {name: np.divide(change, step, out=change) for name, change in largest.items()}
 

@@ -12,7 +12,7 @@ from notebook_harness.core.inputs import Input
 from notebook_harness.core.layer import Layer
 from notebook_harness.core.spec import Spec
 from notebook_harness.cuda import poison, session
-from notebook_harness.judging import bounds
+from notebook_harness.judging import bounds, columns
 from notebook_harness.judging.compare import Compared, compare
 from notebook_harness.judging.copies import Copies
 from notebook_harness.judging.effort import QUICK_BUT_MEASURED
@@ -107,7 +107,9 @@ def _judge(plan: Plan, name: str, got: np.ndarray, expected: np.ndarray) -> Meas
     rounding = Rounding.of(plan)
     point = _point(plan, rounding, name, got, expected)
     compared = compare(got, expected, bounds.bound(point, "output"))
-    if not compared.ok and rounding.narrow_sums:
+    if not rounding.narrow_sums:
+        compared = columns.with_small_columns(point, "output", compared, _nearby)
+    elif not compared.ok:
         compared = compare(got, expected, bounds.with_narrow_sums(point, "output"))
     point.forget()
     if not compared.ok:
@@ -119,6 +121,10 @@ def _judge(plan: Plan, name: str, got: np.ndarray, expected: np.ndarray) -> Meas
     else:
         return Measurement(Verdict.OK, sensitivity=compared.record.sensitivity)
     return Measurement(Verdict.INCOMPLETE, f"{name} can't be verified: {why}", why)
+
+
+def _nearby(near: Point, _: object) -> tuple[np.ndarray, np.ndarray] | None:
+    return (near.outputs["output"], near.reference.outputs["output"]) if near.reference else None
 
 
 def _failed(name: str, compared: Compared) -> Measurement:

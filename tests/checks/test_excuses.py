@@ -13,7 +13,6 @@ class BiasThenNorm(nn.Module):
     def __init__(self):
         super().__init__()
         self.linear, self.norm = nn.Linear(4, 4), nn.BatchNorm1d(4, affine=False)
-        nn.init.constant_(self.linear.bias, 60)
 
     def forward(self, x):
         return self.norm(self.linear(x))
@@ -35,8 +34,8 @@ def centred(x):
     return x - x.mean(-1, keepdims=True)
 
 
-def centred_pair(offset):
-    x = np.random.default_rng(0).normal(offset, 1, (3, 64)).astype(np.float32)
+def centred_pair(offset, rows):
+    x = np.random.default_rng(0).normal(offset, 1, (rows, 64)).astype(np.float32)
     return (x,), x - x.mean(-1, keepdims=True, dtype=float)
 
 
@@ -60,7 +59,7 @@ NEEDED_BY = {
     ),
     excuses.PARTS: lambda: nh.Spec(BiasThenNorm(), [(64, 4)], reference=bias_then_norm, checks=["reference"]),
     excuses.SELF_MEASURED: lambda: nh.Spec(
-        centred, [(3, 64)], pairs=[centred_pair(0), centred_pair(1000)], checks=["pairs"]
+        centred, [("batch", 64)], pairs=[centred_pair(0, 2), centred_pair(1000, 3)], checks=["pairs"]
     ),
     excuses.NARROW_SUMS: lambda: nh.Spec(
         nn.Embedding(2, 4), [nh.Input(("batch",), "int64", 0, 2)], dtypes=["bfloat16"], checks=["differential"]

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 import notebook_harness as nh
 from tests.checks.test_wrong_passes import FEATURES, ROWS, module
+from tests.faults import right_layers
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -89,3 +90,37 @@ def test_tf32_is_off_unless_it_is_declared(precision, allowed):
     seen = set()
     nh.validate(lambda x: seen.add(torch.backends.cudnn.allow_tf32) or x, [(2, 3)], precision=precision)
     assert seen == {allowed} and torch.backends.cudnn.allow_tf32
+
+
+def test_a_few_elements_that_are_all_saturated():
+    def backward(grad, x):
+        return 8 * grad * (y := special.expit(8 * x)) * (1 - y)
+
+    layer = nh.Function(lambda x: special.expit(8 * x), backward)
+    for seed in range(30):
+        nh.validate(
+            layer, [("batch", "n")], case="batch=4,n=1,float32,normal", seed=seed, checks="differential"
+        ).raise_for_failures()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_norm_that_takes_a_bias_off_tiny_inputs(dtype):
+    def reference(x, linear_weight, linear_bias):
+        y = x @ linear_weight.T + linear_bias
+        return (y - y.mean(0)) / np.sqrt(y.var(0) + 1e-5)
+
+    torch.manual_seed(0)
+    layer = nn.Sequential()
+    layer.linear, layer.norm = nn.Linear(4, 4), nn.BatchNorm1d(4, affine=False)
+    nh.validate(layer, [(64, 4)], reference=reference, dtypes=[dtype], checks="reference").raise_for_failures()
+
+
+@pytest.mark.parametrize(("seed", "case"), [(5, "batch=2,n=1025,float16,normal"), (6, "batch=4,n=19,float32,ties")])
+def test_a_sort_with_many_equal_values(seed, case):
+    nh.validate(right_layers.sorting_with_ties(), checks="differential", seed=seed, case=case).raise_for_failures()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_float32_norm_on_rows_of_zeros(seed):
+    norm = nh.from_torch(lambda x: (x.float() * (x.float().square().mean(-1, keepdim=True) + 1e-6).rsqrt()).to(x.dtype))
+    nh.validate(norm, [(200, 2)], checks="differential", seed=seed, case="float32,ties").raise_for_failures()

@@ -223,3 +223,10 @@ def test_a_large_block_is_tried_on_large_values_too():
     )
     assert report["reference"].status == "failed"
     assert any("too large for the full sweep" in gap for gap in report.unverified)
+
+
+def test_junk_on_a_threshold_is_not_its_conditioning():
+    x = np.linspace(2.1, 2.9, 64, dtype=np.float32).reshape(4, 16)
+    x[0, 0] = 3
+    options = {"reference": np.floor, "checks": "reference", "case": "float32,example"}
+    assert nh.validate(lambda x: np.floor(x) + np.float32(5) * (x == 3), [x], **options)["reference"].status == "failed"

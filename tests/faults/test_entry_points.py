@@ -24,16 +24,11 @@ from tests.faults import all_planted
 
 #: Between two runs, twice the error is allowed. A fault this far past its bound is past that too.
 CLEAR = 4
-#: Faults that an entry point can take, and passes wrongly.
-DISAGREE = {
-    "pairs": {"large_column_hides_a_small_one"},
-    "tune": {"large_column_hides_a_small_one"},
-    "compile": {
-        "large_column_hides_a_small_one",
-        "every_tied_maximum_gets_the_whole_gradient",
-        "statistic_is_detached",
-    },
-}
+#: `compile` holds a gradient to eager's. The first of these differs only on a tie, and the second by less than the
+#: rounding that two bfloat16 runs are allowed.
+DISAGREE = {"compile": {"every_tied_maximum_gets_the_whole_gradient", "statistic_is_detached"}}
+#: A kernel that only hands on stored outputs can't be run at nearby points. A test below has one that can.
+DISAGREE["tune"] = {"large_column_hides_a_small_one"}
 
 
 @dataclass(frozen=True)
@@ -242,6 +237,19 @@ def test_tune_on_the_outputs_of_a_layer(fault):
         size="n",
         expected={"y": lambda x: reference.at({"input 0": x.astype(reference.arrays["input 0"].dtype)})["output"]},
         **OPTIONS,
+    )
+    assert list(results.status) == ["ok", "wrong result"], list(results.reason)
+
+
+def test_tune_finds_a_fault_in_a_small_column():
+    source = """extern "C" __global__ void scale(float* y, const float* x) {
+        const float scales[] = {1e5f, 1, 1, 1e-3f * (1 + FAULTY / 100.f)};
+        y[threadIdx.x] = x[threadIdx.x] * scales[threadIdx.x % 4];
+    }"""
+    x = np.random.default_rng(0).standard_normal((8, 4), np.float32)
+    kernel, expected = nh.Kernel.from_source(source, "scale"), {"y": lambda x: x * [1e5, 1, 1, 1e-3]}
+    results = nh.tune(
+        kernel, [nh.empty(x.shape, x.dtype), x], {"FAULTY": [0, 1]}, block=32, grid=1, expected=expected, **OPTIONS
     )
     assert list(results.status) == ["ok", "wrong result"], list(results.reason)
 

@@ -71,7 +71,7 @@ def test_no_excuse_reaches_past_the_bound_of_a_smooth_function(share, ok):
     assert compared.record.ratio == pytest.approx(share)
 
 
-@pytest.mark.parametrize(("x", "error", "ok"), [(3, 1, True), (3.5, 1, False)])
+@pytest.mark.parametrize(("x", "error", "ok"), [(3, 1, True), (3, 5, False), (3.5, 1, False)])
 def test_a_jump_excuses_its_height_at_its_threshold_only(x, error, ok):
     inputs = rows(2.5)
     inputs[0, 0] = x

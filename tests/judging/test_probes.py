@@ -80,5 +80,5 @@ def test_a_small_gradient_gets_probes_of_its_own(scale, wanted):
 @pytest.mark.parametrize(("at_zero", "holds"), [(0, True), (0.5, True), (1, True), (1.1, False), (-0.1, False)])
 def test_on_a_kink_a_reading_holds_between_the_two_slopes(at_zero, holds):
     prober = prober_at(lambda x: np.maximum(x, 0), lambda grad, x: grad * np.where(x == 0, at_zero, x > 0), [-1, 0, 2])
-    ((_, reading, several),) = kinks.readings_on_kinks(Reader(prober, finer=False), X)
-    assert (reading.holds, several) == (holds, False)
+    misses = kinks.misses_on_kinks(Reader(prober, finer=False), X)
+    assert [several for *_, several in misses] == ([] if holds else [False])

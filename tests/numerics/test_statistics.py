@@ -3,8 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from notebook_harness.judging.compare import Bound, compare
 from notebook_harness.numerics import patterns
-from notebook_harness.numerics.statistics import ErrorStats, Moments, absolute_error
+from notebook_harness.numerics.statistics import Moments, absolute_error
 
 
 @given(st.lists(st.lists(st.floats(0, 1e6), max_size=8), max_size=5))
@@ -18,7 +19,7 @@ def test_moments_combine_as_if_computed_at_once(groups):
 def test_errors_are_measured_in_ulps_of_the_tested_dtype():
     expected = np.array([1.0, 4.0, 0.0])
     got = np.array([1 + 2**-23, 4 + 3 * 2**-21, 0], np.float32)
-    stats = ErrorStats.of(got, expected, np.array([1e-7, 1e-5, 1]), np.float32)
+    stats = compare(got, expected, Bound(lambda: np.array([1e-7, 1e-5, 1]))).record.stats
     assert (stats.ulp.maximum, stats.absolute.count, stats.relative.count) == (3, 3, 2)
     assert stats.worst.index == (0,)
 

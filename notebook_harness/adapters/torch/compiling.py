@@ -20,12 +20,12 @@ from notebook_harness.core.result import Finding, Result, Status, Table
 from notebook_harness.core.runner import attempt
 from notebook_harness.core.spec import Spec
 from notebook_harness.errors import IncompleteError, UsageError
-from notebook_harness.judging import domain
+from notebook_harness.judging import columns, domain
 from notebook_harness.judging.backward import backward_at
 from notebook_harness.judging.batch_axes import resized
 from notebook_harness.judging.bounds import bound
 from notebook_harness.judging.compare import Compared, compare
-from notebook_harness.judging.effort import QUICK
+from notebook_harness.judging.effort import QUICK, QUICK_BUT_MEASURED
 from notebook_harness.judging.messages import counted, describe_exception, spoken
 from notebook_harness.judging.point import Point
 from notebook_harness.judging.results import ResultBuilder
@@ -33,6 +33,9 @@ from notebook_harness.judging.validation import Validation
 from notebook_harness.numerics.floats import identical, rms
 from notebook_harness.numerics.statistics import absolute_error
 from notebook_harness.numerics.tolerance import Arrays
+
+#: A point with no more elements than this has its small columns examined too.
+_SMALL = 2**20
 
 
 def can_compile(layer: Layer) -> bool:
@@ -100,12 +103,17 @@ class _Compiled:
             compared = compare(got, y, limit.times(2), *label)
             if not compared.ok and name in exact and (finer := compare(got, exact[name], limit, *label)).ok:
                 compared = finer
+            elif name in point.outputs:
+                compared = columns.with_small_columns(point, name, compared, functools.partial(self._nearby, name))
             self.compared.append((point, compared))
             if not compared.ok:
                 arrays = {**point.arrays, "got": got, "expected": y, "allowed": np.array(compared.allowed)}
                 details = (compared.worst_element("eager gives"),)
                 return Finding(Status.FAILED, f"{subject} is {compared.pattern()}", details, arrays=arrays)
         return None
+
+    def _nearby(self, name: str, near: Point, _: object) -> tuple[np.ndarray, np.ndarray]:
+        return near.runner.on(self.layer).forward(near.arrays)[name], near.outputs[name]
 
     def races(self) -> Iterator[tuple[str, Race]]:
         layers = (self.points[0].runner.layer, self.layer)
@@ -249,6 +257,9 @@ def _first_of_each_dtype(validation: Validation) -> Mapping[str, Point]:
     """Each case would be compiled anew, so the sweep is left to the other checks."""
     found: dict[str, Point] = {}
     for case in validation.cases:
-        if case.dtype not in found and not domain.outside(point := replace(validation.point(case), effort=QUICK)):
-            found[case.dtype] = point
+        if case.dtype not in found:
+            point = validation.point(case)
+            small = sum(array.size for array in point.arrays.values()) <= _SMALL
+            if not domain.outside(point := replace(point, effort=QUICK_BUT_MEASURED if small else QUICK)):
+                found[case.dtype] = point
     return found

@@ -214,9 +214,9 @@ class GradientChecker:
             return (other.gradients[target], other.finer.gradients[target]) if other and other.finer else None
 
         compared = under(limit)
-        if compared.ok and excuses.CANCELLING in compared.excused:
+        if compared.ok and {excuses.CANCELLING, excuses.STEEP} & set(compared.excused):
             # Terms that cancel leave noise. An error that stays the same nearby is the formula's.
-            strict, values = under(limit.without(excuses.CANCELLING)), finite(got)
+            strict, values = under(limit.without(excuses.CANCELLING).without(excuses.STEEP)), finite(got)
             suspects = strict.ratios() > 1
             if 2 * columns.steady(point, nearby, values, values - finite(expected), suspects).sum() > suspects.sum():
                 return strict
@@ -231,9 +231,8 @@ class GradientChecker:
         """Kinks whose conventions differ can meet in one output, so a miss counts once one element confirms it."""
         if any(f.case == self.point.case.id and f.kind == f"{target} wrong" for f in self.builder.findings):
             return
-        for probe, reading, several in kinks.readings_on_kinks(self.own, target):
-            if not reading.holds:
-                miss = Miss(self.own, target, probe, reading, on_a_kink=True)
-                if not (compared := miss.elements()).ok or several:
-                    misses.report(miss, self.builder, compared)
-                    return
+        for probe, reading, several in kinks.misses_on_kinks(self.own, target):
+            miss = Miss(self.own, target, probe, reading, on_a_kink=True)
+            if not (compared := miss.elements()).ok or several:
+                misses.report(miss, self.builder, compared)
+                return

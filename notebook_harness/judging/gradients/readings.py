@@ -22,7 +22,9 @@ from notebook_harness.numerics.tolerance import ROUNDINGS, Arithmetic, Arrays, e
 #: On the spread of a sum of independent errors, each of which is already at its bound.
 _MARGIN = 2
 #: Each split of a direction shows a hidden kink four times in five.
-_SPLITS = 8
+_SPLITS = 16
+#: The search ends after this many splits that show none: more if some values are equal, where such kinks are common.
+_IDLE, _IDLE_ON_TIES = 3, 8
 #: In float64, even terms that are this many times their outputs leave no error worth the name.
 _HUGE_TERMS = 1e3
 
@@ -149,14 +151,16 @@ class Reader:
         if reading.holds or not np.isfinite(reading.analytic):
             return probe, reading
         drift, unchanged = self._drift(probe), 0
+        tied = any(np.unique(x := wide(point.arrays[t].flat[:CHUNK])).size < x.size for t in probe.directions)
         for number in range(1 + _SPLITS):
-            if (reading := self._settled(probe, drift)).holds or unchanged > 2:
+            if (reading := self._settled(probe, drift)).holds or unchanged >= (_IDLE_ON_TIES if tied else _IDLE):
                 break
             narrower = self.prober.without_hidden_kinks(probe, rng) if number else self.prober.without_waves(probe)
             probe, unchanged = narrower, unchanged + 1 if narrower is probe else 0
-        if reading.holds or self._is_exact:
+        if reading.holds or (self._is_exact and point.has_ordinary_values):
             return probe, reading
-        excused = replace(reading.widened(self._cancelling_terms(probe)), cancels=True)
+        share = _HUGE_TERMS * EPS64 / self.arithmetic.eps if self._is_exact else 1
+        excused = replace(reading.widened(share * self._cancelling_terms(probe)), cancels=True)
         return probe, excused if excused.holds and not self._is_steady(probe, reading) else reading
 
     def _drift(self, probe: Probe) -> float:

@@ -99,7 +99,9 @@ def _failure(outline: Result, bad: list[tuple[PartSummary, Result]], spec: Model
         part, result = own[0] if own else max(affected, key=lambda pair: pair[0].depth)
         place = label(part) if own else f"{name}, as seen from {part.name or 'the whole model'}"
         rerun = rerun_line("validate_model", target, outline.check, "" if spec.is_onnx else part.name, spec.seed)
-        paragraphs.append(f"in {place}: {result.message}\n  rerun: {rerun}")
+        crashes = [(p, r) for p, r in affected if r.status == Status.CRASHED and result.status != Status.CRASHED]
+        also = "".join(f"\n  {p.name or 'the whole model'} then crashes: {r.headline}" for p, r in crashes[-1:])
+        paragraphs.append(f"in {place}: {result.message}{also}\n  rerun: {rerun}")
         findings += [replace(finding, case=name or "the whole model") for finding in result.findings[:1]]
     others = [name or "the model itself" for name in list(culprits)[_DIAGNOSED:]]
     message = "\n".join(paragraphs[:_DIAGNOSED] + ([f"… and in {some_of(others)}"] if others else []))
