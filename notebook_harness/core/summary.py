@@ -84,7 +84,12 @@ class Summary:
 
     @property
     def excused(self) -> list[str]:
-        return [f"{result.check}, {used}" for result in self.results for used in result.excused]
+        """A line for each, with the checks that used it."""
+        checks: dict[str, list[str]] = {}
+        for result in self.results:
+            for used in result.excused:
+                checks.setdefault(str(used), []).append(result.check)
+        return [f"{used}, in {', '.join(names)}" for used, names in checks.items()]
 
     def explained_by(self, result: Result) -> Result | None:
         """The result that tells all that this one found: `gpu` for kernel faults, the first for a compile error.

@@ -103,3 +103,8 @@ def test_shifted_draws_raise_no_alarm_and_hide_no_mixing(seed):
     assert status(noise_where_positive) == "passed"
     assert status(nn.Sequential(nn.RReLU(), nn.Linear(8, 8), nn.RReLU())) == "passed"
     assert status(lambda x: noise_where_positive(x) + x.mean(0) / 100) == "failed"
+
+
+def test_an_excuse_that_several_checks_use_is_listed_once():
+    report = nh.validate(nn.MaxPool1d(3), [("batch", 2, "n")], checks=["reference", "purity"])
+    assert report.summary.excused == ["refused: a torch layer refuses a case on purpose (1 case), in reference, purity"]
