@@ -1,5 +1,6 @@
 """The `layout` check."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,14 +10,14 @@ from notebook_harness.core.result import Result, Table
 from notebook_harness.core.runner import ContractError, attempt, raised_by_layer, snapshot, upstream_for
 from notebook_harness.cuda.faults import KernelError
 from notebook_harness.errors import IncompleteError
-from notebook_harness.judging import domain
+from notebook_harness.judging import domain, excuses
 from notebook_harness.judging.backward import Backward, backward_at
 from notebook_harness.judging.bounds import bound
 from notebook_harness.judging.messages import counted, describe_exception, spoken
 from notebook_harness.judging.point import Point, same_shapes
 from notebook_harness.judging.results import ResultBuilder
 from notebook_harness.judging.validation import Validation
-from notebook_harness.numerics.floats import all_finite, identical
+from notebook_harness.numerics.floats import all_finite, identical, scale_of, wide
 from notebook_harness.numerics.views import Layout, View, layouts
 
 #: Kernels keep their vector loads for sizes that this divides.
@@ -72,6 +73,8 @@ class _Try:
     dense: Backward
     name: str
     layout: Layout
+    #: The case's own call, which differs from `dense` for a broadcast.
+    ordinary: Backward
 
     @property
     def is_input(self) -> bool:
@@ -94,7 +97,7 @@ def _tries(point: Point, every_layout: bool) -> Iterator[_Try]:
             if (layout.permutes and is_input and point.is_random) or (layout.repeated and written):
                 continue
             if dense := _repeating(backward, name, layout.values_for(array)) if layout.repeated else backward:
-                yield _Try(dense, name, layout)
+                yield _Try(dense, name, layout, backward)
 
 
 def _repeating(backward: Backward, name: str, values: np.ndarray) -> Backward | None:
@@ -128,6 +131,19 @@ def _run(one: _Try, views: list[View]) -> Iterator[dict[str, np.ndarray]]:
         yield snapshot(pull(viewed(upstream_for(outputs, one.dense.upstream))))
 
 
+def _has_cancelled(one: _Try, *gradients: np.ndarray) -> bool:
+    """Over the repeats of a broadcast, a weight's gradient can cancel to zero, as a bias's does before a batch norm.
+
+    Its terms are as large as the gradients are without the broadcast, and their errors are equal, so they add up.
+    """
+    point, finer = one.dense.point, one.ordinary.finer
+    shape = {**point.inputs, **one.dense.upstream}[one.name].shape
+    terms = max(map(scale_of, finer.gradients.values()), default=0.0) if finer else 0.0
+    repeats = math.prod(shape[axis] for axis in one.layout.repeated)
+    allowed = point.arithmetic.relative_error(0) * terms * math.sqrt(repeats)
+    return all(bool((np.abs(wide(gradient)) <= allowed).all()) for gradient in gradients)
+
+
 def _refusal(one: _Try, builder: ResultBuilder, compared: set[tuple[str, str]]) -> str:
     """Compares what the view gives. The text is that of the layer's exception, if it raised one."""
     point, views = one.dense.point, list[View]()
@@ -145,6 +161,9 @@ def _refusal(one: _Try, builder: ResultBuilder, compared: set[tuple[str, str]]) 
     for name in filter(results.__contains__, expected):
         if identical(results[name], expected[name]) and (one.layout.repeated or (point.case.id, name) in compared):
             continue  # it would add nothing to the record
+        if one.layout.repeated and name in point.runner.weights and _has_cancelled(one, results[name], expected[name]):
+            builder.excuse(excuses.CANCELLING, point.case, expected[name].size)
+            continue
         compared.add((point.case.id, name))
         limit, source = bound(point, name, one.dense).times(2), "a dense array gives"
         headline, kind = f"{{subject}} changes when {one}", f"view of {one.name}"

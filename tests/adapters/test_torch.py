@@ -60,6 +60,7 @@ def test_a_graph_can_mix_torch_and_cuda():
 
 
 def test_a_modules_mode_buffers_and_gradients_are_left_alone():
+    torch.manual_seed(0)
     module = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Dropout().eval())
     module[0].weight.grad = torch.ones(4, 4)
     report = nh.validate(module.forward, [(6, 4)])

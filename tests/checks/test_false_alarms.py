@@ -124,3 +124,14 @@ def test_a_sort_with_many_equal_values(seed, case):
 def test_a_float32_norm_on_rows_of_zeros(seed):
     norm = nh.from_torch(lambda x: (x.float() * (x.float().square().mean(-1, keepdim=True) + 1e-6).rsqrt()).to(x.dtype))
     nh.validate(norm, [(200, 2)], checks="differential", seed=seed, case="float32,ties").raise_for_failures()
+
+
+@pytest.mark.parametrize("seed", [10, 12, 70])
+def test_a_bias_before_a_batch_norm_that_sums_on_two_threads(seed):
+    torch.manual_seed(seed)
+    layer, threads = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        nh.validate(layer, [(6, 4)], seed=seed, checks="layout").raise_for_failures()
+    finally:
+        torch.set_num_threads(threads)
