@@ -24,9 +24,8 @@ from tests.faults import all_planted
 
 #: Between two runs, twice the error is allowed. A fault this far past its bound is past that too.
 CLEAR = 4
-#: `compile` holds a gradient to eager's. The first of these differs only on a tie, and the second by less than the
-#: rounding that two bfloat16 runs are allowed.
-DISAGREE = {"compile": {"every_tied_maximum_gets_the_whole_gradient", "statistic_is_detached"}}
+#: `compile` holds a gradient to eager's, and excuses a difference on a tie.
+DISAGREE = {"compile": {"every_tied_maximum_gets_the_whole_gradient"}}
 #: A kernel that only hands on stored outputs can't be run at nearby points. A test below has one that can.
 DISAGREE["tune"] = {"large_column_hides_a_small_one"}
 

@@ -88,7 +88,7 @@ class _Compiled:
         return found
 
     def _judge(self, point: Point, compiled: Arrays, eager: Arrays, exact: Arrays, remark: str = "") -> Finding | None:
-        """A result that strays from eager's is still right if it is float64's: compiling may keep more digits."""
+        """Compiling may keep more digits than eager does. It may not lose the float64 answer where eager holds it."""
         for name, y in eager.items():
             subject, got, limit = (
                 spoken(name, point.arrays) + remark,
@@ -100,15 +100,24 @@ class _Compiled:
                     Status.FAILED, f"{subject} is {got.dtype} {got.shape}, but eager's is {y.dtype} {y.shape}"
                 )
             label = point.case.id, f"{self.setting}: {subject}"
-            compared = compare(got, y, limit.times(2), *label)
-            if not compared.ok and name in exact and (finer := compare(got, exact[name], limit, *label)).ok:
-                compared = finer
-            elif name in point.outputs:
+            compared, source = compare(got, y, limit.times(2), *label), "eager gives"
+            if name in exact and exact[name] is not y:
+                finer = compare(got, exact[name], limit, *label)
+                if finer.ok and not compared.ok:
+                    compared = finer
+                elif compared.ok and not finer.ok and compare(y, exact[name], limit).ok:
+                    compared, source = finer, "the reference, which eager matches, gives"
+            if name in point.outputs and compared.expected is y:
                 compared = columns.with_small_columns(point, name, compared, functools.partial(self._nearby, name))
             self.compared.append((point, compared))
             if not compared.ok:
-                arrays = {**point.arrays, "got": got, "expected": y, "allowed": np.array(compared.allowed)}
-                details = (compared.worst_element("eager gives"),)
+                arrays = {
+                    **point.arrays,
+                    "got": got,
+                    "expected": compared.expected,
+                    "allowed": np.array(compared.allowed),
+                }
+                details = (compared.worst_element(source),)
                 return Finding(Status.FAILED, f"{subject} is {compared.pattern()}", details, arrays=arrays)
         return None
 
