@@ -38,6 +38,8 @@ _BENT = 1 / 3
 _HUGE = 2**22
 #: Inputs with a smaller rms saturate nothing that standard-normal ones don't.
 _SATURATING = 1 / 4
+#: A gradient is saturated below this share of how far other inputs move it.
+_SATURATED = 1 / 8
 _STEEP_STEPS = tuple(4.0**-power for power in range(1, 7))
 
 
@@ -321,7 +323,7 @@ class _GradientBounds(_Bounds):
             self._floors[name] = max(scale_of(expected), saturated)
         return self._floors[name]
 
-    def _beside_the_steep(self, name: str) -> float:
+    def _beside_the_steep(self, name: str) -> np.ndarray | float:
         """The terms of 8·y·(1 − y) are as large as it gets unsaturated, which may be nowhere at this point."""
         point, gauge = self.point, self._gauge.of([name])
         if (
@@ -335,10 +337,16 @@ class _GradientBounds(_Bounds):
             return 0.0
         steepest, normal = 0.0, replace(point.case, values="normal")
         for number in range(min(math.ceil(_TYPICAL_ELEMENTS / self.got[name].size), _TYPICAL_DRAWS)):
-            drawn = values.draw_inputs(point.spec, normal, f"typical {number}")
-            found = gauge.function_of_some({n: x.astype(gauge.arrays[n].dtype) for n, x in drawn.items()})
-            steepest = max(steepest, peak(found[name]) if name in found else 0.0)
-        return float(self._relative(name, 0)) * steepest
+            drawn, rng = values.draw_inputs(point.spec, normal, f"typical {number}"), point.case.rng(f"mixed {number}")
+            # A gate's terms are as large as what it gates, so half of the values also stay as they are.
+            mixed = {
+                n: np.where(rng.random(x.shape) < 0.5, x, point.inputs[n]) if point.spec.arguments[n].grad else x
+                for n, x in drawn.items()
+            }
+            for inputs in (drawn, mixed):
+                found = gauge.function_of_some({n: x.astype(gauge.arrays[n].dtype) for n, x in inputs.items()})
+                steepest = max(steepest, peak(found[name] - gauge.results[name]) if name in found else 0.0)
+        return np.where(np.abs(gauge.results[name]) < _SATURATED * steepest, self._relative(name, 0) * steepest, 0.0)
 
     @property
     def _measures_first(self) -> bool:

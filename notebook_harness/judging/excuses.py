@@ -32,7 +32,7 @@ STEEP = Excuse(
     "steep stretch",
     "a saturated result keeps the rounding error of the steep stretch beside it",
     "the derived bound, at the reference's steepest flip within a quarter of each input; "
-    "in a gradient, the roundings of its peak on standard-normal inputs",
+    "in a gradient, the roundings of its peak where inputs don't saturate",
 )
 CANCELLING = Excuse(
     "cancelling terms",

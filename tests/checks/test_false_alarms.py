@@ -135,3 +135,9 @@ def test_a_bias_before_a_batch_norm_that_sums_on_two_threads(seed):
         nh.validate(layer, [(6, 4)], seed=seed, checks="layout").raise_for_failures()
     finally:
         torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("seed", [6, 7])
+def test_a_saturated_gate_on_large_values(seed):
+    case = "batch=4,float32,scale100"
+    nh.validate(nn.GLU(), [("batch", 12)], seed=seed, case=case, checks="differential").raise_for_failures()

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 import notebook_harness as nh
+from tests.faults import torch_layers
 from tests.faults.torch_layers import custom
 
 ROWS, FEATURES = [("batch", "n")], [("batch", 16)]
@@ -230,3 +231,8 @@ def test_junk_on_a_threshold_is_not_its_conditioning():
     x[0, 0] = 3
     options = {"reference": np.floor, "checks": "reference", "case": "float32,example"}
     assert nh.validate(lambda x: np.floor(x) + np.float32(5) * (x == 3), [x], **options)["reference"].status == "failed"
+
+
+def test_a_narrow_sum_in_a_linear_backward_is_no_saturation():
+    spec = torch_layers.handwritten_bias_gradient_is_summed_in_float16(faulty=True)
+    assert nh.validate(spec, checks="differential", seed=2)["differential"].status == "failed"
