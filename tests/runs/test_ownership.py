@@ -79,11 +79,11 @@ def test_save_replaces_an_earlier_save_but_not_a_users_file(project, name):
     assert report.save(name) == report.save(name)
 
 
-def test_a_log_and_a_save_of_the_first_release_can_be_saved_over(released):
+def test_a_log_and_a_save_of_the_first_release_can_be_saved_over(released, tmp_path):
     for entry in (lambda log: log.p("text"), lambda log: log.eval(lambda: 1), lambda log: log.p("the last")):
-        with nh.NotebookOutput("log.ipynb") as log:
+        with nh.NotebookOutput(tmp_path / "log.ipynb") as log:
             entry(log)
-    assert "the last" in Path("log.ipynb").read_text()
+    assert "the last" in (tmp_path / "log.ipynb").read_text()
     for path in (released / "results").iterdir():
         assert nh.Report.load(path).save(path) == path
 
