@@ -105,7 +105,7 @@ def nightly(
     for problem in unreadable.values():
         say(f"left out of the history: {problem}")
     listed = [str(change) for change in changes[:_CHANGES_PRINTED]] or ["nothing"]
-    say("\n  ".join([f"{since(history)}:", *listed, *["…"] * (len(changes) > _CHANGES_PRINTED)]))
+    say("\n  ".join([f"{since(history)}:", *listed, *(["…"] if len(changes) > _CHANGES_PRINTED else [])]))
     say(f"{history[-1].verdict}: {archive.folder / INDEX}.html")
     raise typer.Exit(0 if history[-1].ok else 1)
 

@@ -144,7 +144,7 @@ class _Packer:
             except UsageError as error:
                 raise UsageError(f"has a field {field.name} that {error}") from None
         if len(given) < len(leaves):
-            needed = structs.bytes_read(self.kernel.ptx, self.kernel.entry, position)
+            needed = structs.bytes_read(self.kernel, position)
             needed -= {field.offset + byte for field, _ in given for byte in range(field.layout.size)}
             if missing := [field.name for field, item in leaves if item is structs.OMITTED and field.offset in needed]:
                 raise UsageError(f"lacks {', '.join(missing)}, which the kernel reads")

@@ -137,7 +137,7 @@ def run(launch: Launch, cold_cache: bool = False) -> float:
             raise IncompleteError(
                 f"the driver is too old: it is for CUDA {version // 1000}.{version % 1000 // 10}, and 13.0 is needed"
             )
-        if "%envreg" in launch.kernel.ptx.partition(f".entry {launch.kernel.entry}(")[2].partition(".entry")[0]:
+        if "%envreg" in launch.kernel.entry_ptx:
             raise IncompleteError("grid.sync() needs a cooperative launch, which PyCUDA can't make. Use the emulator.")
         # The primary context is the one that torch uses. Left pushed, it aborts the process at exit.
         _primary_context().push()

@@ -90,7 +90,7 @@ class Kernel:
         probe.source = self.source.evaluating(expression)
         if not (dtype := probe.compile().parameters[0].dtype):
             raise UsageError(f"{expression} is not a number. Ask for one of its fields.")
-        code = probe.compile().ptx.partition(f".entry {probe.compile().entry}(")[2].partition("ret;")[0]
+        code = probe.compile().entry_ptx.partition("ret;")[0]
         if _RUN_TIME_VALUE.search(code):
             raise UsageError(f"{expression} is not a constant. Kernel.variable gives a variable's value.")
         value = np.zeros(1, dtype_of(dtype))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from notebook_harness.cuda.compile.layouts import Field, Layout
+from notebook_harness.cuda.compile.source import Compiled
 from notebook_harness.errors import UsageError, unknown
 
 #: Stands for the value of a field that a dictionary leaves out.
@@ -20,9 +21,9 @@ def leaves(name: str, layout: Layout, value: object) -> list[tuple[Field, Any]]:
     return list(_assign(Field(name, 0, layout), value))
 
 
-def bytes_read(ptx: str, entry: str, position: int) -> set[int]:
+def bytes_read(kernel: Compiled, position: int) -> set[int]:
     """Those that the kernel loads straight from one of its parameters, and then uses."""
-    code, found = ptx.partition(f".entry {entry}(")[2].partition(".entry")[0], set[int]()
+    code, entry, found = kernel.entry_ptx, kernel.entry, set[int]()
     mentions = Counter(re.findall(r"%\w+", code))
     load = rf"ld\.param(?:\.v\d)?\.[a-z](\d+)\s([^;]*)\[{re.escape(entry)}_param_{position}(?:\+(\d+))?\]"
     for bits, registers, start in re.findall(load, code):

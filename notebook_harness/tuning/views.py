@@ -137,7 +137,7 @@ def _write_rejections(log: NotebookOutput, search: Search) -> None:
     log.h2("Why configurations were rejected")
     for same in sorted(kinds.values(), key=len, reverse=True)[:_KINDS_SHOWN]:
         first, where = same[0], f": {_in_common(search, same)}."
-        example = f" With {spell(first.configuration)}:" * (len(same) > 1)
+        example = f" With {spell(first.configuration)}:" if len(same) > 1 else ""
         page = join([tag("p", _badge(first.status), where, example), markup.preformatted(first.measurement.reason)])
         _show(log, page, f"{first.status}{where}\n{first.measurement.reason}")
     if len(kinds) > _KINDS_SHOWN:

@@ -34,7 +34,7 @@ def find_winner(search: Search, planner: Planner, device: str) -> Search:
             if report.ok:
                 chosen = replace(row, measurement=replace(row.measurement, valid=True))
                 unverified += [] if specs[0].size_names else ["other sizes: shapes= was not given"]
-                unverified += ["the other candidates, on other values and sizes"] * (len(search.candidates) > 1)
+                unverified += ["the other candidates, on other values and sizes"] if len(search.candidates) > 1 else []
                 return replace(_with(search, row, chosen), chosen=chosen, report=report, unverified=unverified)
             failed.append(report)
         search = _with(search, row, _rejected(row, report))

@@ -23,7 +23,7 @@ def failing_arrays(summary: Summary) -> bytes | None:
             if finding.arrays and not finding.known:
                 smallest.setdefault(finding.kind, finding)
         for number, finding in enumerate(list(smallest.values())[:_KINDS_KEPT], 1):
-            prefix = result.check + f"_{number}" * (number > 1)
+            prefix = f"{result.check}_{number}" if number > 1 else result.check
             texts = {"case": np.array(finding.case), "failure": np.array(finding.headline)}
             for name, array in {**finding.arrays, **texts}.items():
                 # NumPy's format has no bfloat16, and float32 holds it exactly.

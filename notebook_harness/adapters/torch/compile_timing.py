@@ -27,7 +27,7 @@ class Setting:
 
     def __str__(self) -> str:
         name = getattr(self.backend, "__name__", self.backend)
-        return f"{name}" + f" {self.mode}" * (self.mode != "default")
+        return f"{name}" if self.mode == "default" else f"{name} {self.mode}"
 
     def compile(self, function: Callable[..., Any]) -> Any:
         return torch.compile(function, backend=self.backend, mode=None if self.mode == "default" else self.mode)

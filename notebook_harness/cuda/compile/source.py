@@ -79,6 +79,11 @@ class Compiled:
         probe = replace(self.source, name=probe_name(self.name), options=(*self.source.options, "-G"))
         return of_parameters(probe.compile().ptx)
 
+    @cached_property
+    def entry_ptx(self) -> str:
+        """From this kernel's parameters up to the next kernel."""
+        return self.ptx.partition(f".entry {self.entry}(")[2].partition(".entry")[0]
+
     @property
     def is_stale(self) -> bool:
         return any(stamp.is_stale() for stamp in self.stamps.values())

@@ -62,4 +62,4 @@ def markdown_summary(run: RunDigest, changes: Sequence[Change], since: str) -> s
 def _table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     cells = [[markdown(" ".join(cell.split())[:_CELL_WIDTH]) for cell in row] for row in rows[:_ROWS_SHOWN]]
     lines = [f"| {' | '.join(row)} |" for row in (columns, ["---"] * len(columns), *cells)]
-    return lines + ["", f"And {len(rows) - _ROWS_SHOWN} more: see index.html."] * (len(rows) > _ROWS_SHOWN)
+    return [*lines, "", f"And {len(rows) - _ROWS_SHOWN} more: see index.html."] if len(rows) > _ROWS_SHOWN else lines
