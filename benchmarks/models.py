@@ -41,6 +41,8 @@ def torch_model(name: str) -> tuple[Any, dict[str, Any], Callable[[], object]]:
 
 
 def onnx_model() -> str:
+    import onnx  # noqa: F401  (as with torch, its import is not timed)
+    import onnxruntime  # noqa: F401
     from huggingface_hub import hf_hub_download
 
     return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")

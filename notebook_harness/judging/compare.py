@@ -120,7 +120,8 @@ def compare(got: np.ndarray, expected: np.ndarray, bound: Bound, case: str = "",
 
 def _sample(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     whole = array if array.shape == shape else np.broadcast_to(array, shape)
-    return whole if whole.size <= _SAMPLED else whole.flat[:: whole.size // _SAMPLED | 1]
+    flat = whole.reshape(-1) if whole.flags.c_contiguous else whole.flat
+    return whole if whole.size <= _SAMPLED else flat[:: whole.size // _SAMPLED | 1]
 
 
 def _worst(got: np.ndarray, expected: np.ndarray, allowed: np.ndarray) -> Element | None:

@@ -127,6 +127,26 @@ def test_a_node_that_nothing_can_run_leaves_the_model_incomplete(tmp_path):
     assert not report.ok and report["optimization"].status == "incomplete"
 
 
+def test_nodes_that_are_alike_share_a_session_but_not_a_verdict(tmp_path, monkeypatch):
+    from notebook_harness.adapters.onnx import layer as adapter
+
+    loaded = []
+
+    def faulty(model, optimised=False, session=adapter.session):
+        """Its Abs is right for positive inputs."""
+        model = onnx.ModelProto.FromString(model.SerializeToString()) if hasattr(model, "graph") else onnx.load(model)
+        loaded.append([found.op_type for found in model.graph.node])
+        for found in model.graph.node:
+            found.op_type = found.op_type.replace("Abs", "Identity")
+        return session(model, optimised)
+
+    monkeypatch.setattr(adapter, "session", faulty)
+    chain = [("Sigmoid", "h", "a"), ("Abs", "a", "b"), ("Neg", "b", "c"), ("Abs", "c", "d"), ("Abs", "d", "slot")]
+    report = nh.validate_model(write(tmp_path, *(node(*link) for link in chain)), EXAMPLE, checks="reference")
+    assert [by_node(report, "reference")[name].status for name in ("b", "d", "slot")] == ["passed", "failed", "failed"]
+    assert 1 <= loaded.count(["Abs"]) <= 3  # one for all three, and the float64 kernel for each that fails
+
+
 @pytest.mark.parametrize("check", ["reference", "optimization"])
 def test_a_runtime_that_gets_one_operator_wrong_is_traced_to_its_node(tmp_path, monkeypatch, check):
     from notebook_harness.adapters.onnx import layer as adapter

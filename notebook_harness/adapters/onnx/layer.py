@@ -128,11 +128,28 @@ class OnnxGraph(_Stateless):
 
 
 class OnnxNode(OnnxGraph):
-    def __init__(self, model: onnx.ModelProto, node: onnx.NodeProto, inputs: Mapping[str, Any]) -> None:
-        self._whole, self._node = model, node
-        self._alone = model_of(model, [node], inputs, list(filter(None, node.output)))
-        super().__init__(self._alone, list(inputs))
-        self.evaluated = EvaluatedNode(self._alone, inputs)
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        node: onnx.NodeProto,
+        inputs: Mapping[str, Any],
+        loaded: dict[bytes, onnxruntime.InferenceSession] | None = None,
+    ) -> None:
+        """Nodes that are given one `loaded`, and have one fingerprint, share a session."""
+        self._whole, self._node, self._loaded = model, node, {} if loaded is None else loaded
+        nameless = _nameless(node, list(inputs))
+        names = list(inputs) if _bodies(node) else [f"input {number}" for number in range(len(inputs))]
+        examples = dict(zip(names, inputs.values(), strict=True))
+        self._alone = model_of(model, [nameless], examples, list(filter(None, nameless.output)))
+        super().__init__(self._alone, names)
+        self.evaluated = EvaluatedNode(self._alone, examples)
+        #: The same for nodes that differ only in their names.
+        self.fingerprint: bytes = self._alone.graph.SerializeToString()
+
+    def load(self) -> onnxruntime.InferenceSession:
+        if self._session is None:
+            self._session = self._loaded[self.fingerprint] = self._loaded.get(self.fingerprint) or session(self._alone)
+        return self._session
 
     def independent_reference(self) -> Layer:
         return self.evaluated
@@ -145,7 +162,8 @@ class OnnxNode(OnnxGraph):
         shaped = onnx.ModelProto.FromString(self._alone.SerializeToString())
         for value, x in zip(shaped.graph.input, inputs.values(), strict=True):
             value.type.CopyFrom(onnx.helper.make_tensor_type_proto(value.type.tensor_type.elem_type, x.shape))
-        small = {name: x for name, x in inputs.items() if x.dtype.kind in "iu" and x.size <= _MOST_AXES}
+        named = zip(self._inputs, inputs.values(), strict=True)
+        small = {name: x for name, x in named if x.dtype.kind in "iu" and x.size <= _MOST_AXES}
         shaped.graph.initializer.extend(onnx.numpy_helper.from_array(x, name) for name, x in small.items())
         return onnx.shape_inference.infer_shapes(shaped)
 
@@ -160,11 +178,10 @@ class OnnxNode(OnnxGraph):
         twin, shaped = copy.copy(self), self._with_shapes(inputs)
         del shaped.graph.initializer[:]
         try:
-            twin.evaluated = EvaluatedNode(
-                onnx.version_converter.convert_version(shaped, onnx.defs.onnx_opset_version()), inputs
-            )
+            newest = onnx.version_converter.convert_version(shaped, onnx.defs.onnx_opset_version())
         except (RuntimeError, onnx.version_converter.ConvertError):
             return None
+        twin.evaluated = EvaluatedNode(newest, dict(zip(self._inputs, inputs.values(), strict=True)))
         return twin
 
     def without_each_option(
@@ -184,6 +201,16 @@ class OnnxNode(OnnxGraph):
                 simpler.input[number] = ""
                 kept = {key: inputs[key] for key in reads(simpler)}
                 yield f"input {formal.name}", OnnxNode(self._whole, simpler, kept), kept
+
+
+def _nameless(node: onnx.NodeProto, inputs: Sequence[str]) -> onnx.NodeProto:
+    """With its values named by their positions. A body refers to values by name, so its node stays as it is."""
+    if _bodies(node):
+        return node
+    twin = onnx.NodeProto(op_type=node.op_type, domain=node.domain, overload=node.overload, attribute=node.attribute)
+    twin.input.extend(name and f"input {inputs.index(name)}" for name in node.input)
+    twin.output.extend(name and f"output {number}" for number, name in enumerate(node.output))
+    return twin
 
 
 class EvaluatedNode(_Stateless):

@@ -94,7 +94,8 @@ class BatchTrace:
             if axes
             else "pools the samples of the batch, and flows back into each"
         )
-        if not held(got, expected, self.rows[self.kept], "before the change it is", change):
+        is_untouched = axes and identical(got, expected)  # then the next comparison speaks for both
+        if not (is_untouched or held(got, expected, self.rows[self.kept], "before the change it is", change)):
             return False
         rows, source = np.arange(self.size), f"in a batch of {self.size} it is"
         return not axes or held(

@@ -2,8 +2,10 @@
 
 import bisect
 import contextlib
+import copy
 import tempfile
 import time
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -43,6 +45,8 @@ from notebook_harness.validation.models.spec import ModelSpec
 from notebook_harness.validation.running import run_check
 
 _LONGEST_CAUSE = 300
+#: In elements of one input.
+_SHARED = 64
 
 
 def validate_nodes(spec: ModelSpec, target: str) -> Summary:
@@ -104,6 +108,8 @@ class _Walk:
         self.nodes, self.steps = list(model.graph.node), list[Step]()
         self.outputs = [value.name for value in model.graph.output]
         self.is_random = False
+        self.passes: dict[Hashable, tuple[Validation, Result]] = {}
+        self.sessions: dict[bytes, onnxruntime.InferenceSession] = {}
         self.batching, self.trace = self._input_batching(), None
         if "batch" in self.checks and isinstance(whole, OnnxGraph) and isinstance(self.batching, Batching):
             self.trace = BatchTrace(self._validation(whole).points[0], self.batching, self.real)
@@ -155,7 +161,7 @@ class _Walk:
             return self._skipped(part, outputs, "its input comes from a node that could not be evaluated", missing[0])
         inputs = {name: self.real[name] for name in names}
         try:
-            layer = OnnxNode(self.model, node, inputs)
+            layer = OnnxNode(self.model, node, inputs, self.sessions)
         except (AttributeError, KeyError, ValueError) as error:
             return self._skipped(part, outputs, "it takes a value that is no tensor", _cause(error))
         try:
@@ -170,16 +176,27 @@ class _Walk:
         self.steps.append(Step(layer, names, outputs))
         self.is_random |= (random := is_random(node, self.real))
         judged = inputs and all(map(is_judged, (*inputs.values(), *given))) and not random
-        validation, results = node_validation(layer, inputs, self.options) if judged else None, []
-        if "reference" in self.checks:
-            unjudged = skipped(
-                "reference", "it is random, or works on sequences, strings or narrow floats", bool(inputs) or random
-            )
-            results.append(judge_node(layer, validation, self.options) if validation else unjudged)
+        validation, result = self._judged(layer, inputs, given) if judged else (None, None)
+        why = "it is random, or works on sequences, strings or narrow floats"
+        results = [result or skipped("reference", why, bool(inputs) or random)] if "reference" in self.checks else []
         if self.trace:
             results.append(self.trace.follow(layer, names, outputs, validation))
         shapes = f"{_shapes(list(inputs.values()))} → {_shapes(given)}"
         return replace(part, shapes=shapes, seconds=seconds, results=tuple(results))
+
+    def _judged(
+        self, node: OnnxNode, inputs: dict[str, np.ndarray], outputs: list[np.ndarray]
+    ) -> tuple[Validation, Result | None]:
+        """Each block of an exported model works out the same few sizes again, so a pass on so few values is shared."""
+        is_small = all(x.size <= _SHARED for x in inputs.values())
+        key = (node.fingerprint, *((x.shape, x.tobytes()) for x in inputs.values())) if is_small else None
+        if key in self.passes:
+            return self.passes[key]
+        validation = node_validation(node, inputs, outputs, self.options)
+        result = judge_node(node, validation, self.options) if "reference" in self.checks else None
+        if key and result and result.status == Status.PASSED:
+            self.passes[key] = validation, replace(result, seconds=0.0)
+        return validation, result
 
     def _skipped(self, part: PartSummary, outputs: list[str], reason: str, detail: str) -> PartSummary:
         if self.trace:
@@ -200,7 +217,7 @@ class _Walk:
         outputs, seconds = self.whole.forward(**self.inputs), time.perf_counter() - start
         self.whole.in_steps = InSteps(self.steps, self.real, list(self.inputs), self.outputs)
         runs = {"batch": self._batch, "serialization": self._serialization, "optimization": self._optimization}
-        results = tuple(as_a_part(runs[check](self.whole)) for check in checks)
+        results = tuple(_timed(runs[check], self.whole) for check in checks)
         return replace(part, shapes=f"{part.shapes} → {_shapes(list(outputs))}", seconds=seconds, results=results)
 
     def _batch(self, graph: OnnxGraph) -> Result:
@@ -227,7 +244,7 @@ class _Walk:
     def _serialization(self, graph: OnnxGraph) -> Result:
         with tempfile.TemporaryDirectory(prefix="nh") as scratch:
             path = Path(scratch) / "model.onnx"
-            onnx.save(onnx_files.load(self.spec.model), path, save_as_external_data=True, location="weights")
+            onnx.save(copy.deepcopy(self.model), path, save_as_external_data=True, location="weights")
             loaded = OnnxGraph(path, list(self.inputs))
             return self._held_to(graph, loaded, "serialization", "the original gives", "after saving and loading")
 
@@ -257,6 +274,11 @@ class _Walk:
             [s for s in self.steps if written.issuperset(s.writes)], self.real, list(self.inputs), live
         )
         return bool(live) and self._once_optimised(graph, model).status == Status.FAILED
+
+
+def _timed(check: Callable[[OnnxGraph], Result], graph: OnnxGraph) -> Result:
+    start = time.perf_counter()
+    return replace(as_a_part(check(graph)), seconds=time.perf_counter() - start)
 
 
 def _mixes(result: Result) -> bool:

@@ -1,6 +1,6 @@
 """One ONNX node against the reference evaluator, which has faults of its own. If the two differ, others are asked."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -21,8 +21,10 @@ _LONGEST_CAUSE = 300
 _MOST_OPTIONS = 2
 
 
-def node_validation(node: OnnxNode, inputs: Mapping[str, np.ndarray], options: Mapping[str, Any]) -> Validation:
-    dtype = coarsest(node, inputs, *(y.dtype for y in _outputs(node, inputs).values()))
+def node_validation(
+    node: OnnxNode, inputs: Mapping[str, np.ndarray], outputs: Iterable[np.ndarray], options: Mapping[str, Any]
+) -> Validation:
+    dtype = coarsest(node, inputs, *(y.dtype for y in outputs))
     return Validation(
         recorded_spec(node, inputs, dtype, batched=False, **options), recording=Recording(QUICK, None, EPS64)
     )
@@ -54,9 +56,9 @@ def _outputs(node: OnnxNode, inputs: Mapping[str, np.ndarray]) -> Mapping[str, n
 
 def _agreement(node: OnnxNode, inputs: Mapping[str, np.ndarray], options: Mapping[str, Any]) -> Result | None:
     """The pass, if both sides run the node and agree."""
-    if not _outputs(node, inputs):
+    if not (outputs := _outputs(node, inputs)):
         return None
-    result = run_check("reference", node_validation(node, inputs, options))
+    result = run_check("reference", node_validation(node, inputs, outputs.values(), options))
     return as_a_part(result) if result.status == Status.PASSED else None
 
 
