@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 from notebook_harness.core import sweep
 from notebook_harness.core.case import Case
 from notebook_harness.core.inputs import BATCH, Input, Sizes
-from notebook_harness.core.sizes import at_least, settled
+from notebook_harness.core.sizes import at_least, elements, settled
 from notebook_harness.core.spec import Spec
 from notebook_harness.core.values import follows_the_case, is_drawn_integer, is_mask_or_bytes
 
 #: Squares overflow float16 from 256 on, and −10,000 is a common stand-in for −inf.
 _LOUD_IN_HALF = ("scale100", "scale400", "scale4000", "offset-1000")
+#: A fault that needs one loud value far from another shows, but for a small chance, among so many.
+_ENOUGH_DRAWS = 64
 #: So many inputs are each zeroed alone.
 _ZEROED_ALONE = 4
 #: Standard-normal values, or uniform ones in their place, cover a narrower range well enough.
@@ -30,14 +32,24 @@ def of_values(spec: Spec) -> list[Case]:
     plain, found = sweep.plainest(spec), []
     swept = [plain.sizes, *sweep.swept_sizes(spec)]
     most_indices = max(swept, key=lambda sizes: _indices(spec, sizes))
+    roomy = _with_enough_draws(spec, swept)
     round_sizes = sweep.sized(spec, _ROUND_SIZES)
     for dtype in spec.tested_dtypes:
-        found += [Case(plain.sizes, dtype, values, plain.random_weights) for values in _kinds(spec, dtype)]
+        for values in _kinds(spec, dtype):
+            found.append(
+                Case(roomy if values.startswith("scale") else plain.sizes, dtype, values, plain.random_weights)
+            )
         like = replace(plain, dtype=dtype, values="zero-rows")
         found += [replace(like, sizes=sizes) for sizes in sweep.spanning(spec, swept) if _floats(spec)]
         found += [replace(like, sizes=sizes, values="normal") for sizes in round_sizes if sizes not in swept]
         found += [replace(like, sizes=most_indices, values="skewed")] if _indices(spec, most_indices) > 1 else []
     return [replace(case, seed=spec.seed) for case in found]
+
+
+def _with_enough_draws(spec: Spec, swept: list[Sizes]) -> Sizes:
+    """The plainest sizes, or if those hold few values, a larger batch of them."""
+    taller = [sizes for sizes in swept if {**sizes, BATCH: 0} == {**swept[0], BATCH: 0}]
+    return next((sizes for sizes in taller if elements(spec, sizes) >= _ENOUGH_DRAWS), swept[0])
 
 
 def _floats(spec: Spec) -> list[Input]:
