@@ -214,6 +214,14 @@ def nonlinearity(function: Function, arrays: Arrays, results: Arrays, step: floa
     return max((norm(ordinary(up[name] + down[name])) / moved for name, moved in moves.items() if moved), default=0.0)
 
 
+def changes_by_factors(
+    function: Function, arrays: Arrays, results: Arrays, name: str, by: Sequence[float]
+) -> list[float]:
+    """How far the results move, taken together, when one array is multiplied by each factor."""
+    found = (_changes(function, {**arrays, name: arrays[name] * factor}, results) for factor in by)
+    return [norm([norm(change) for change in changes.values()]) for changes in found]
+
+
 def effective_epsilon(function: Function, arrays: Arrays, results: Arrays, rng: np.random.Generator) -> float | None:
     """The arithmetic behind a function of float64 arrays: float64's, float32's, or None if coarser still.
 

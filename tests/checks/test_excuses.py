@@ -143,3 +143,6 @@ def test_a_norm_of_one_element_may_round_its_cancelled_terms_and_no_more(share):
             Norm.apply, [("batch", 1)], checks=["differential"], case="batch=3,float32,normal", seed=seed
         )
         assert report.ok == (share == 1), report
+    for seed in range(6):
+        report = nh.validate(Norm.apply, [("batch", 1)], checks=["differential"], seed=seed)
+        assert report.ok == (share == 1), report

@@ -13,7 +13,7 @@ from notebook_harness.judging.backward import Backward
 from notebook_harness.judging.bounds.derivation import HUGE, JUMP_MARGIN, JUMP_STEPS, LEAST_JUMP, WIDEST, Bounds, Gauge
 from notebook_harness.judging.bounds.outputs import TYPICAL_DRAWS, TYPICAL_ELEMENTS, OutputBounds, typical_outputs
 from notebook_harness.judging.compare import Bound, Refinement
-from notebook_harness.judging.point import Evaluation
+from notebook_harness.judging.point import Evaluation, Point
 from notebook_harness.numerics import tolerance
 from notebook_harness.numerics.floats import finite, ordinary, peak, rms, scale_of, wide
 from notebook_harness.numerics.tolerance import ROUNDINGS, Arithmetic
@@ -24,6 +24,8 @@ _SATURATING = 1 / 4
 _SATURATED = 1 / 8
 #: A whole gradient has cancelled below this share of its terms.
 _VANISHED = 1 / 64
+#: Doubling an input moves a linear function half as far as negating it does, and a norm less than this.
+_SCALE_FREE = 1 / 4
 
 
 class GradientBounds(Bounds):
@@ -172,10 +174,7 @@ def cancelling_terms(backward: Backward, target: str, arithmetic: Arithmetic) ->
     uses = sum(u.size for u in backward.upstream.values()) / point.arrays[target].size
     terms = max(upstream * max(output, 1.0) for upstream, output in backward.once(_term_factors)) * uses**0.5
     # Beside a steep stretch, the terms are as large as its slope, and what was saved for them is that sensitive too.
-    growth, by_norm = outputs.steepness**2, 0.0
-    if point.case.values == "normal" and (x := point.inputs.get(target)) is not None and x.ndim > 1:
-        # A short row can lie near zero, which is such a stretch for whatever divides by its norm.
-        growth = max(growth, by_norm := 1 / (np.sqrt(np.mean(finite(x) ** 2, -1)).min() or 1.0))
+    growth = max(outputs.steepness**2, by_norm := _over_the_least_norm(point, target))
     if point.case.values != "normal" and outputs.is_far_from_linear:  # so inputs are multiplied together inside
         growth *= scale * (1.0 if target in point.inputs else scale)
     elif growth <= JUMP_MARGIN**2:
@@ -183,3 +182,16 @@ def cancelling_terms(backward: Backward, target: str, arithmetic: Arithmetic) ->
         vanishes = backward.finer and peak(backward.finer.gradients[target]) < _VANISHED * backward.once(_largest_term)
         return cancellation(backward, target, 0.0, arithmetic) * by_norm if vanishes else 0.0
     return ROUNDINGS * arithmetic.factor * arithmetic.eps * terms * growth
+
+
+def _over_the_least_norm(point: Point, target: str) -> float:
+    """A short row can lie near zero, which is a steep stretch for whatever divides by its norm. On any but
+    standard-normal values, the reference must show that it does: doubling the input then changes little."""
+    if (x := point.inputs.get(target)) is None or x.ndim < 2:
+        return 0.0
+    if point.case.values != "normal":
+        form = point.finest
+        changes = tolerance.changes_by_factors(form.at, form.arrays, form.outputs, target, (2, -1))
+        if not changes[0] < _SCALE_FREE * changes[1]:
+            return 0.0
+    return float(1 / (np.sqrt(np.mean(finite(x) ** 2, -1)).min() or 1.0))
