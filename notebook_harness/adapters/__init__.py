@@ -12,7 +12,7 @@ from notebook_harness.core import sweep, values
 from notebook_harness.core.function import ADAPTERS, FUNCTION_ADAPTERS, Function, as_layer
 from notebook_harness.core.layer import Layer
 from notebook_harness.core.runner import Runner
-from notebook_harness.core.spec import Spec
+from notebook_harness.core.spec import Spec, UnderAutocast
 from notebook_harness.cuda import session
 from notebook_harness.errors import UsageError
 from notebook_harness.judging.budget import METERS, check_fits
@@ -60,7 +60,8 @@ def recognised(spec: Spec) -> Spec:
     if spec.precision is None and subject.under_autocast("bfloat16") is not None:
         runner = Runner(values.layer_for(spec, case), spec, case.seed)
         found = runner.ask("autocast_type", values.draw_inputs(spec, case))
-        changes |= {"precision": found} if found and not all(dtype == found for dtype in spec.tested_dtypes) else {}
+        if found and not all(dtype == found for dtype in spec.tested_dtypes):
+            changes["precision"] = UnderAutocast(found)
     return replace(spec, **changes) if changes else spec
 
 

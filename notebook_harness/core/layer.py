@@ -9,7 +9,7 @@ import inspect
 import io
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, Self
@@ -225,6 +225,14 @@ class Layer:
     def under_autocast(self, dtype: str) -> Layer | None:
         """None if autocast means nothing to it."""
         return None
+
+    def without_autocast(self) -> AbstractContextManager[object]:
+        """A block in which autocast is off, and nothing can turn it on."""
+        return nullcontext()
+
+    def float_types(self, *inputs: Any, **keywords: Any) -> set[str]:
+        """The names of those that its framework's operators give in a call."""
+        return set()
 
     def saturation_causes(self, dtype: str) -> Mapping[str, Callable[[], AbstractContextManager[object]]]:
         """What its framework's operators do on saturated values, in words, each with a block in which they don't."""

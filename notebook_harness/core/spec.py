@@ -27,6 +27,11 @@ def input_name(key: int | str, *within: object) -> str:
     return (f"input {key}" if str(key)[:1].isdigit() else f"input {key!r}") + "".join(f"[{k!r}]" for k in within)
 
 
+def check_switch(option: str, value: object) -> None:
+    if not isinstance(value, bool | np.bool_):
+        raise UsageError(f"{option} must be True or False; got {value!r}")
+
+
 def settle_sequence_options(spec: Any) -> None:
     """Raises unless `causal` and `padding` are names or integers, and makes NumPy's integers plain ones."""
     for option, meaning in (("causal", "a size's name, or an axis"), ("padding", "an input's name or position")):
@@ -34,6 +39,10 @@ def settle_sequence_options(spec: Any) -> None:
             object.__setattr__(spec, option, int(value))
         elif not isinstance(value, str | None):
             raise UsageError(f"{option} must be {meaning}; got {value!r}")
+
+
+class UnderAutocast(str):
+    """A `precision` that nobody declared: autocast was seen to compute in it."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +124,7 @@ class Spec(WithOptions):
         for option in ("seed", "extra_cases"):
             if not (isinstance(value := getattr(self, option), numbers.Integral) and 0 <= int(value) < 2**62):
                 raise UsageError(f"{option} must be an integer, 0 or more; got {value!r}")
+        check_switch("strict", self.strict)
         for option in ("where", "rebuild"):
             if not (getattr(self, option) is None or callable(getattr(self, option))):
                 raise UsageError(f"{option} must be a function")

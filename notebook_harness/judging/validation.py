@@ -101,9 +101,13 @@ class Validation:
         def changed(spec: Spec) -> Spec:
             return replace(spec, layer=spec.subject.neutralised(check), name=spec.title, reference=None)
 
-        other = Validation(self.spec.mapped(changed), self.target, self.recording, self.is_whole)
+        return self.of(self.spec.mapped(changed))
+
+    def of(self, spec: Spec) -> "Validation":
+        """The same cases, on another form of the spec."""
+        other = Validation(spec, self.target, self.recording, self.is_whole)
         other.cases, other.launches, other.largest_sizes = self.cases, self.launches, self.largest_sizes
-        other.run_check = self.run_check
+        other.run_check, other.in_a_hurry = self.run_check, self.in_a_hurry
         return other
 
     def copies(self, variant: str = "") -> Copies:

@@ -1,6 +1,7 @@
 """What every entry point does round the checks."""
 
 import contextlib
+import functools
 import sys
 import threading
 import time
@@ -17,6 +18,7 @@ from notebook_harness.judging import excuses, progress
 from notebook_harness.judging.results import explain
 from notebook_harness.judging.validation import Validation
 from notebook_harness.numerics.floats import PRECISIONS
+from notebook_harness.validation import autocast
 
 #: The global generators, the warning filters and torch's switches belong to the process, so validations take turns.
 _TURN = threading.RLock()
@@ -63,7 +65,8 @@ def run_check(name: str, validation: Validation) -> Result:
     """Whatever goes wrong is a result."""
     start = time.perf_counter()
     try:
-        result = _with_quirks_neutralised(name, validation)
+        run = functools.partial(_with_quirks_neutralised, name)
+        result = autocast.also_without_it(run(validation), validation, run)
     except (Exception, SystemExit) as error:
         progress.tell().raised(error)
         status, lines = explain(error)

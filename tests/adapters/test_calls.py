@@ -91,6 +91,69 @@ def test_autocast_inside_sets_the_precision_and_hides_no_gross_fault():
     assert nh.validate(layer, [("batch", 8)], reference=linear)["reference"].status == "failed"
 
 
+@pytest.mark.parametrize("slip", [1.0, 1.001])
+def test_autocast_hides_no_small_fault_after_it(slip):
+    (layer := Mixed(8, 8)).slip = slip
+    result = nh.validate(layer, [("batch", 8)], reference=linear, checks="reference")["reference"]
+    assert result.status == ("passed" if slip == 1 else "failed"), result
+    assert slip == 1 or result.message.startswith("with autocast turned off, ")
+    assert nh.validate(layer, [("batch", 8)], reference=linear, checks="reference", precision="bfloat16").ok
+
+
+@pytest.mark.parametrize("stable", [True, False])
+def test_autocast_loosens_no_output_beside_it(stable):
+    class WithVariance(Mixed):
+        def forward(self, x):
+            variance = x.var(-1, correction=0) if stable else (x * x).mean(-1) - x.mean(-1) ** 2
+            return super().forward(x), variance
+
+    layer = WithVariance(8, 8)
+    assert nh.validate(layer, [("batch", 8)], checks="reference").ok == stable
+    assert nh.validate_model(nn.Sequential(layer), [torch.randn(3, 8)], checks="reference").ok == stable
+    with torch.autocast("cpu", torch.bfloat16):
+        assert layer(torch.ones(1, 8))[0].dtype == torch.float32 and torch.is_autocast_enabled("cpu")
+
+
+def test_a_backward_that_turns_autocast_on_again_is_no_false_alarm():
+    class Gram(torch.autograd.Function):
+        @staticmethod
+        @torch.amp.custom_fwd(device_type="cpu")
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x @ x.mT
+
+        @staticmethod
+        def backward(ctx, grad):
+            with torch.autocast("cpu", torch.bfloat16):
+                return (grad + grad.mT) @ ctx.saved_tensors[0]
+
+    layer = nh.from_torch(torch.autocast("cpu", torch.bfloat16)(lambda x: Gram.apply(x).float()))
+    result = nh.validate(layer, [("batch", 3, 4)], checks="differential")["differential"]
+    assert result.status == "passed" and any("autocast turned off" in note for note in result.notes), result
+
+
+def test_a_cast_by_hand_under_autocast_leaves_fine_errors_unverified():
+    class ByHand(Mixed):
+        def forward(self, x):
+            return super().forward(x.bfloat16().to(x.dtype))
+
+    report = nh.validate(ByHand(8, 8), [("batch", 8)], reference=linear, checks="reference")
+    assert report.ok and any("finer than bfloat16" in gap for gap in report.unverified), report
+
+
+def test_a_reference_may_round_as_autocast_does():
+    def rounding(x, weight, bias):
+        return linear(*(torch.tensor(a).bfloat16().double().numpy() for a in (x, weight, bias)))
+
+    assert nh.validate(Mixed(8, 8), [("batch", 8)], reference=rounding, checks="reference").ok
+
+
+@pytest.mark.parametrize("validate", [nh.validate, nh.validate_model])
+def test_strict_is_true_or_false(validate):
+    with pytest.raises(nh.UsageError, match="strict must be True or False; got 'false'"):
+        validate(nn.ReLU(), [torch.ones(2, 3)], strict="false")
+
+
 def test_autocast_round_the_validation():
     with torch.autocast("cpu", torch.bfloat16):
         report = nh.validate(nn.Sequential(nn.Linear(8, 8), nn.GELU()), [("batch", 8)])

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Self
@@ -19,13 +20,14 @@ from notebook_harness.adapters.torch.graphs import (
     seeded,
 )
 from notebook_harness.adapters.torch.tensors import Loan, saving_rounded, tensors_in, to_array, to_tensor
-from notebook_harness.adapters.torch.watching import CallWatch, OverflowWatch
+from notebook_harness.adapters.torch.watching import CallWatch, OverflowWatch, TypeWatch
 from notebook_harness.core import nests
 from notebook_harness.core.function import Function
 from notebook_harness.core.layer import Gradients, Layer, Overflow, Pullback, Refusal, SecondDerivative
 from notebook_harness.core.runner import ContractError
 from notebook_harness.cuda import poison, unwritten
 from notebook_harness.cuda.arguments import kernels_take_tensors
+from notebook_harness.cuda.patches import Patches
 from notebook_harness.numerics.floats import epsilon
 
 #: A backward that draws random numbers again must not get its forward's.
@@ -145,6 +147,22 @@ class Autograd(Layer):
         twin = copy.copy(self)
         twin._autocast = getattr(torch, dtype)
         return twin
+
+    @contextmanager
+    def without_autocast(self) -> Iterator[None]:
+        switch, ours = torch.set_autocast_enabled, threading.current_thread()
+
+        def only_off(*arguments: Any) -> None:
+            *device, wanted = arguments
+            switch(*device, wanted and threading.current_thread() is not ours)
+
+        with torch.autocast(self.device.type, enabled=False), Patches() as patches:
+            patches.set(torch, "set_autocast_enabled", only_off)
+            yield
+
+    def float_types(self, *inputs: Any, **keywords: Any) -> set[str]:
+        self._watched((inputs, keywords), watch := TypeWatch())
+        return watch.seen
 
     def saturation_causes(self, dtype: str) -> Mapping[str, Callable[[], AbstractContextManager[object]]]:
         return saturation.causes(dtype)

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from notebook_harness.adapters.torch.tensors import tensors_by_path, tensors_in
 from notebook_harness.core.layer import Overflow
+from notebook_harness.numerics.floats import FLOAT_TYPES
 
 _TORCH, _OURS = Path(torch.__file__).parent, Path(__file__).parents[2]
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "convolution")
@@ -36,6 +37,19 @@ def _is_autocast(result: torch.Tensor) -> bool:
     device = result.device.type
     is_on = device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
     return is_on and result.dtype == torch.get_autocast_dtype(device)
+
+
+class TypeWatch(TorchFunctionMode):
+    """Collects the names of the float types that torch computes in."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: set[str] = set()
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        self.seen |= {str(y.dtype).removeprefix("torch.") for _, y in tensors_by_path(result)} & set(FLOAT_TYPES)
+        return result
 
 
 class OverflowWatch(TorchDispatchMode):

@@ -9,7 +9,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from notebook_harness.core.spec import settle_sequence_options
+from notebook_harness.core.spec import check_switch, settle_sequence_options
 from notebook_harness.errors import UsageError, WithOptions, unknown
 from notebook_harness.numerics.floats import PRECISIONS
 
@@ -72,6 +72,7 @@ class ModelSpec(WithOptions):
             if not isinstance(value := getattr(self, option), list | tuple | set | None):
                 object.__setattr__(self, option, [value])
         check_allowances(self.precision, self.tolerance, self.seed)
+        check_switch("strict", self.strict)
         settle_sequence_options(self)
         if not isinstance(self.expect, Mapping):
             raise UsageError('expect must map checks to reasons, such as {"batch": {"pool": "mixes by design"}}')

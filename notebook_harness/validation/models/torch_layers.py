@@ -11,7 +11,7 @@ from notebook_harness.adapters.torch.recording import Arguments, Call, Recording
 from notebook_harness.adapters.torch.tensors import to_array
 from notebook_harness.core.inputs import Input
 from notebook_harness.core.result import Finding, Result, Status
-from notebook_harness.core.spec import Spec
+from notebook_harness.core.spec import Spec, UnderAutocast
 from notebook_harness.core.summary import PartSummary, Summary
 from notebook_harness.cuda import session
 from notebook_harness.cuda.faults import KernelError
@@ -229,7 +229,8 @@ class _Inspection:
         batching = self._batching(call)
         dtype = coarsest(layer, inputs, *(to_array(y).dtype for y in call.outputs))
         options = {name: getattr(self.spec, name) for name in ("precision", "tolerance", "seed", "strict")}
-        options["precision"] = self.spec.precision or max(call.autocast_types, key=epsilon, default=None)
+        if self.spec.precision is None and call.autocast_types - {dtype}:
+            options["precision"] = UnderAutocast(max(call.autocast_types, key=epsilon))
         spec = recorded_spec(layer, inputs, dtype, batched=isinstance(batching, Batching), **options)
         known = EPS64 if self._is_large(call) and call.parent in self.exact else None
         if isinstance(batching, Batching):

@@ -1,0 +1,50 @@
+"""Autocast excuses its own rounding and nothing else, so a layer that passes under it is judged again without it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from notebook_harness.core.result import Result, Status
+from notebook_harness.core.spec import Spec, UnderAutocast
+from notebook_harness.judging.validation import Validation
+from notebook_harness.numerics.floats import EPS64, epsilon
+
+#: The others compare bits, or one run with another like it.
+_CHECKS = ("reference", "batch", "differential", "sequence")
+
+
+def also_without_it(result: Result, validation: Validation, run: Callable[[Validation], Result]) -> Result:
+    """Only where the precision was found. One that the spec declares may stand for more than autocast."""
+    spec, check = validation.spec, result.check
+    if not (check in _CHECKS and result.status == Status.PASSED and isinstance(spec.precision, UnderAutocast)):
+        return result
+    with spec.subject.without_autocast():
+        other = _at_its_dtypes_precision(validation)
+        found = run(other) if other else None
+    if other:
+        other.close()
+    if found and found.status == Status.FAILED:
+        return replace(found, message=f"with autocast turned off, {found.message}")
+    if found and found.status == Status.PASSED:
+        return replace(
+            result, notes=(*result.notes, "It holds with autocast turned off too, to the dtype's precision.")
+        )
+    gap = f"{check}: errors finer than {spec.precision}, since it could not be judged without autocast"
+    return replace(result, unverified=(*result.unverified, gap))
+
+
+def _at_its_dtypes_precision(validation: Validation) -> Validation | None:
+    """None if the layer doesn't run so, or casts to a coarser type by hand."""
+
+    def changed(spec: Spec) -> Spec:
+        return replace(spec, precision=None)
+
+    other = validation.of(validation.spec.mapped(changed))
+    if (
+        (reference := other.reference) and reference.independent and reference.eps > EPS64
+    ):  # it may round as autocast does
+        other = other.of(other.spec.mapped(lambda spec: replace(spec, reference=None)))
+    for point in {point.case.dtype: point for point in reversed(other.points)}.values():
+        used = point.runner.ask("float_types", point.arrays)
+        if not used or max(map(epsilon, used)) > epsilon(point.case.dtype):
+            return None
+    return other
