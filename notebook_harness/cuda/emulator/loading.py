@@ -58,6 +58,19 @@ class Outcome:
     approximations: tuple[Approximation, ...]
     sampled_blocks: tuple[int, ...] | None
     steps: int
+    #: With `StandIns`: whether any was read, and a digest of the addresses written.
+    took_stand_ins: bool
+    footprint: int
+
+
+@dataclass(frozen=True)
+class StandIns:
+    """For a replay in which a read that races doesn't get what memory holds."""
+
+    #: By the buffer's position, the bytes that it gets instead.
+    contents: dict[int, np.ndarray]
+    #: Such a value may bound a loop, which counts as endless after this many steps.
+    most_steps: int = 2**62
 
 
 _loaded: weakref.WeakKeyDictionary[Compiled, dict[Mode, "Loaded"]] = weakref.WeakKeyDictionary()
@@ -140,7 +153,14 @@ class Loaded:
     def check_limits(self, launch: Launch) -> list[Fault]:
         return launch.check_limits(self.needs)
 
-    def run(self, launch: Launch, session: Session, sample: Sample | None, undefined: int = ALL_ONES) -> Outcome:
+    def run(
+        self,
+        launch: Launch,
+        session: Session,
+        sample: Sample | None,
+        undefined: int = ALL_ONES,
+        stand_ins: StandIns | None = None,
+    ) -> Outcome:
         program, buffers = self.program, launch.arguments.buffers
         shared = state.Launch.from_buffer_copy(self._template)
         self._schedule(shared, launch, session, sample)
@@ -156,6 +176,10 @@ class Loaded:
         shared.poison, shared.undefined, shared.exact = poison.word(session.poison), undefined, session.exact
         histories: list[np.ndarray] = []
         regions = self._regions | self._enter_arguments(shared, launch, sample, histories)
+        if stand_ins:
+            shared.poll_budget = min(shared.poll_budget, stand_ins.most_steps // C.FUEL_PER_POLL + 1)
+            for i, content in stand_ins.contents.items():
+                shared.allocations[C.FIRST_FAR_ALLOCATION + i].stand_in = content.ctypes.data
         if program.cooperative:  # an earlier launch may have ended inside the grid's barrier
             regions[program.cooperative].bytes()[...] = 0
         try:
@@ -168,7 +192,7 @@ class Loaded:
             from notebook_harness.cuda.emulator.diagnosis import Diagnosis
 
             findings = Diagnosis(shared, launch, program, regions, sample).findings()
-        if any(fault.kind == "endless loop" for fault in findings.certain):
+        if findings.has_endless_loop and not stand_ins:
             self._endless_in = session.log
         is_partial = sample and (shared.cut_short or shared.started < math.prod(launch.grid))
         return Outcome(
@@ -180,6 +204,8 @@ class Loaded:
             self._approximations(launch.kernel, executed.raw),
             tuple(sample.blocks[: shared.started].tolist()) if sample and is_partial else None,
             shared.steps + C.FUEL_PER_POLL - shared.fuel,
+            bool(shared.raced_bytes),
+            shared.footprint,
         )
 
     def _approximations(self, kernel: Compiled, executed: bytes) -> tuple[Approximation, ...]:

@@ -81,6 +81,10 @@ class Findings(NamedTuple):
     #: Triton's threads each store their copy of a sum, and those can lie a rounding apart.
     copies_of_sums: list[Fault]
 
+    @property
+    def has_endless_loop(self) -> bool:
+        return any(fault.kind == "endless loop" for fault in self.certain)
+
 
 @dataclass(frozen=True)
 class Program:

@@ -6,7 +6,8 @@
 - Right code loads undefined values, and then drops them. They are NaN in the first run and numbers in
   later ones, which shows whether any reaches an output.
 - Triton gives each element of a small block to several threads. All load it, and one stores the result, so a kernel
-  that works in place races with loads whose values are dropped. Other thread orders show whether any is kept.
+  that works in place races with loads whose values are dropped. Giving those loads other values shows whether any is
+  kept. Runs are compared within one thread order, in which float atomics always add up alike.
 - The optimiser puts whatever suits it in place of a variable that was never set. A debug build keeps it.
 """
 
@@ -21,7 +22,7 @@ from notebook_harness.cuda import sampling, variables
 from notebook_harness.cuda.arguments import Buffer
 from notebook_harness.cuda.compile.nvrtc import CompileError
 from notebook_harness.cuda.compile.source import Compiled
-from notebook_harness.cuda.emulator.loading import ALL_ONES, Loaded, Mode, Outcome, load
+from notebook_harness.cuda.emulator.loading import ALL_ONES, Loaded, Mode, Outcome, StandIns, load
 from notebook_harness.cuda.faults import Fault, KernelError
 from notebook_harness.cuda.launch import Launch
 from notebook_harness.cuda.sampling import Sample
@@ -61,8 +62,8 @@ def settled(outcome: Outcome, before: Snapshot | None) -> list[Fault]:
     found = outcome.findings
     faults = [*found.certain, *(_confirmed(found.speculative, before) if before and found.speculative else ())]
     if before and found.replicated:
-        orders = (order for order in ("forward", "reversed") if order != before.session.order)
-        faults += found.replicated if any(_first_difference(before, order=order) for order in orders) else ()
+        # A store that races with a load comes before it in one of these orders.
+        faults += found.replicated if any(_keeps_a_racing_load(before, o) for o in ("forward", "reversed")) else ()
     undefined = [*found.undefined, *(found.in_library if found.in_library and before and _has_nan(before) else ())]
     is_clean = all(fault.is_warning for fault in faults)
     stand_ins = (0,) if all(fault.is_warning for fault in undefined) else _STAND_INS
@@ -96,12 +97,43 @@ def _has_nan(before: Snapshot) -> bool:
     return any(np.isnan(_elements(b).view(dtype_of(b.dtype))).any() for b in written if b.dtype in FLOAT_TYPES)
 
 
-def _first_difference(before: Snapshot, stand_in: int = ALL_ONES, order: str = "") -> str:
-    """The first element that changes when undefined values are `stand_in`, or in this order; empty if none."""
+def _keeps_a_racing_load(before: Snapshot, order: str) -> bool:
+    """Whether the values of racing loads decide what is written, or where."""
+
+    def replay(stand_ins: StandIns) -> tuple[Outcome, list[bytes]]:
+        with before.replayed() as launch:
+            outcome = before.loaded.run(
+                launch, replace(before.session, order=order), before.sample, stand_ins=stand_ins
+            )
+            return outcome, [launch.arguments.buffers[i].bytes().tobytes() for i in before.written]
+
+    first, results = replay(StandIns(before.written))
+    if first.stopped or not first.took_stand_ins:
+        return first.stopped
+    others = (replay(StandIns(contents, 2 * first.steps)) for contents in _other_contents(before))
+    return any(
+        (outcome.footprint, again) != (first.footprint, results)
+        for outcome, again in others
+        if not outcome.findings.has_endless_loop  # a spare thread that takes a large number for a count
+    )
+
+
+def _other_contents(before: Snapshot) -> Iterator[dict[int, np.ndarray]]:
+    """For the written buffers: NaN and the other stand-ins, each element's neighbouring value, and the results."""
+    buffers = before.launch.arguments.buffers
+    for word in (ALL_ONES, *_STAND_INS):
+        yield {i: np.full(old.size // 4 + 1, word, np.uint32) for i, old in before.written.items()}
+    nudged = {i: old.copy() for i, old in before.written.items()}
+    for i, content in nudged.items():
+        content[:: buffers[i].itemsize] ^= 1
+    yield nudged
+    yield {i: buffers[i].bytes() for i in before.written}
+
+
+def _first_difference(before: Snapshot, stand_in: int) -> str:
+    """The first element that changes when undefined values are `stand_in`; empty if none."""
     with before.replayed() as launch:
-        before.loaded.run(
-            launch, replace(before.session, order=order or before.session.order), before.sample, undefined=stand_in
-        )
+        before.loaded.run(launch, before.session, before.sample, undefined=stand_in)
         for first, second in zip(before.launch.arguments.buffers, launch.arguments.buffers, strict=True):
             if (differs := first.bytes() != second.bytes()).any():
                 return f"element {int(differs.argmax()) // first.itemsize} of {first.name}"

@@ -63,21 +63,49 @@ def test_a_sum_over_fewer_elements_than_threads_is_no_race(script):
 
 
 def test_in_place_work_races_only_if_the_value_is_kept(script):
-    status, printed = script(
+    """The shifted stores change nothing in an array of zeros, and float atomics give other sums in another order."""
+    _, printed = script(
         """
         import torch, triton, triton.language as tl
+        import notebook_harness as nh
 
         @triton.jit
-        def shift(x, BY: tl.constexpr):
-            i = tl.arange(0, 64)
-            tl.store(x + i, tl.load(x + i + BY) + 1)
+        def shift(x, total, by, HOW: tl.constexpr):
+            i = tl.program_id(0) * 65 + tl.arange(0, 64)
+            values = tl.load(x + i + by)
+            if HOW == "copy":
+                tl.store(x + i, values)
+            elif HOW == "clamp":
+                tl.store(x + i, tl.maximum(values, 0.0))
+            elif HOW == "mask":
+                tl.store(x + i, 0.0, mask=values >= 0)
+            elif HOW == "branches":
+                tl.store(x + i, tl.extra.libdevice.tanh(values))
+            else:
+                tl.store(x + i, 2 * values)
+                tl.atomic_add(total + tl.arange(0, 64), values, sem="relaxed")
 
-        shift[(1,)](torch.arange(65.0, device="cuda"), 0)
-        print("in place is right")
-        shift[(1,)](torch.arange(65.0, device="cuda"), 1)
+        @triton.jit
+        def drain(count, total):
+            sum = 0.0
+            for _ in range(tl.load(count)):
+                sum = sum / 2 + 1
+            tl.store(total, sum)
+            tl.store(count, 0)
+
+        for how in ("copy", "clamp", "mask", "branches", "atomics"):
+            for by in (0, 1):
+                x = (torch.randn if how == "atomics" else torch.zeros)(20 * 65, device="cuda")
+                try:
+                    shift[(20,)](x, torch.zeros(64, device="cuda"), by, how)
+                except nh.KernelError as error:
+                    print(how, "by", by, error.faults[0].kind)
+        drain[(1,)](torch.tensor([3], dtype=torch.int32), torch.zeros(1))
+        print("drained")
         """
     )
-    assert status == 1 and "in place is right" in printed and "race on global memory" in printed, printed
+    expected = [f"{how} by 1 race" for how in ("copy", "clamp", "mask", "branches", "atomics")]
+    assert printed.splitlines()[:6] == [*expected, "drained"], printed
 
 
 def test_a_refused_launch_names_its_line(script):

@@ -25,8 +25,9 @@ EXPORT void nh_start_copy(Launch* launch, Thread* thread, u32 write_site, u64 ta
   Place from = {}, to;
   if (source_bytes && locate(launch, thread, read_site, source, source_bytes, bytes, from)) {
     if (from.cells) note_read(launch, thread, read_site, source, source_bytes, from);
-    if (source_bytes == sizeof value) nh_copy(value, from.host, sizeof value);
-    else nh_copy(value, from.host, source_bytes);
+    const u8* host = source_of(launch, thread, read_site, source_bytes, from);
+    if (source_bytes == sizeof value) nh_copy(value, host, sizeof value);
+    else nh_copy(value, host, source_bytes);
   }
   if (!locate(launch, thread, write_site, target, bytes, bytes, to)) return;
   if (!are_quiet(launch->block, to.cells, to.cell_count(bytes), true))

@@ -18,7 +18,7 @@ struct Place {
 
 INLINE void mark_tracked(Allocation* allocation) {
   allocation->cell_mask = ~0ull;
-  allocation->plain_writes = allocation->writable ? allocation->plain_reads : 0;
+  allocation->plain_writes = allocation->writable && !allocation->stand_in ? allocation->plain_reads : 0;
 }
 
 OUTLINE void track(Launch* launch, Allocation* allocation) {
@@ -145,6 +145,24 @@ OUTLINE void note_read(Launch* launch, Thread* thread, u32 site, u64 address, u3
   if (!all_written && place.may_be_unwritten()) check_written(launch, thread, site, address, bytes, place);
 }
 
+// What a read gives, in a replay that asks whether the values of racing reads are kept: see replays.py.
+OUTLINE u8* with_stand_ins(Launch* launch, Thread* thread, u32 site, u32 bytes, const Place& place) {
+  u8 *value = (u8*)launch->scratch, *stand_in = place.allocation->stand_in + (place.host - place.allocation->host);
+#pragma unroll 1
+  for (u32 byte = 0; byte < bytes; ++byte) {
+    u64 writer = place.cells[byte >> place.shift].writer;
+    bool races = writer && !is_ordered(launch, thread, writer) &&
+                 classify(launch, thread, RACE, launch->accesses[site].flags, writer) == RACE;
+    launch->raced_bytes += races;
+    value[byte] = (races ? stand_in : place.host)[byte];
+  }
+  return value;
+}
+
+INLINE u8* source_of(Launch* launch, Thread* thread, u32 site, u32 bytes, const Place& place) {
+  return place.cells && place.allocation->stand_in ? with_stand_ins(launch, thread, site, bytes, place) : place.host;
+}
+
 // `value` is what a store writes, and null for an atomic.
 OUTLINE void note_write(Launch* launch, Thread* thread, u32 site, u64 address, const Place& place, const u8* value) {
   u32 bytes = launch->accesses[site].bytes, flags = launch->accesses[site].flags;
@@ -152,6 +170,7 @@ OUTLINE void note_write(Launch* launch, Thread* thread, u32 site, u64 address, c
     if (place.allocation->space == LOCAL_SPACE) nh_fill(place.host + launch->local_bytes, 1, bytes);
     return;
   }
+  if (place.allocation->stand_in) launch->footprint += hash_of(address);
   if (flags & OBSERVES) note_observation(launch, thread, place, flags);
   if (flags & STRONG && value) flags = check_split_update(launch, thread, site, address, place.cells);
 #pragma unroll 1
@@ -172,7 +191,7 @@ EXPORT __noinline__ u8* nh_read(Launch* launch, Thread* thread, u32 site, u64 ad
   Place place;
   if (!locate(launch, thread, site, address, bytes, bytes, place)) return (u8*)launch->scratch;
   note_read(launch, thread, site, address, bytes, place);
-  return place.host;
+  return source_of(launch, thread, site, bytes, place);
 }
 
 EXPORT __noinline__ u8* nh_write(Launch* launch, Thread* thread, u32 site, u64 address, u64 low, u64 high) {

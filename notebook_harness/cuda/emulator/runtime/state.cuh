@@ -201,6 +201,7 @@ struct Allocation {
   u64 cell_mask;  // all ones once it is tracked
   u8* touched;  // if its pages are being counted, a flag for each
   Cell* reserved;  // untouched room for its cells, if they are many
+  u8* stand_in;  // in a replay, as many bytes again: a read that races takes its value from these
   u32 offset;  // of a shared variable, in its block's memory
   u8 shift;  // log2 of the bytes that one cell stands for
   u8 space;
@@ -428,6 +429,8 @@ struct Launch {
   u64 polls;
   u64 steps;
   u64 pages;
+  u64 raced_bytes;  // taken from stand-ins
+  u64 footprint;  // a digest of the addresses written, in allocations that have stand-ins
   u64 started;
   u64 clock;
   u32 fault_count;

@@ -82,8 +82,10 @@ template <typename T> INLINE void give_back(T*& spare, T* used) {
   spare = used;
 }
 
+INLINE u64 hash_of(u64 key) { return key * 0x9e3779b97f4a7c15 >> 32; }
+
 OUTLINE u64* slot_in(const Table* table, u64 key) {
-  u64 slot = key * 0x9e3779b97f4a7c15 >> 32;
+  u64 slot = hash_of(key);
   while (u64 held = table->pairs[2 * (slot &= table->capacity - 1)]) {
     if (held == key) break;
     ++slot;
