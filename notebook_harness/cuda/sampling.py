@@ -15,7 +15,7 @@ from notebook_harness.cuda.launch import Dim3, Launch
 
 #: A launch is huge past either of these.
 _MANY_THREADS, _MANY_BYTES = 2**24, 2**28
-_BOUNDARIES = (2**31, 2**32)
+BOUNDARIES = (2**31, 2**32)
 _NO_LIMIT = 2**62
 #: Past the landmarks, a sample takes blocks from all over the grid, but no more than this many.
 _MOST_BLOCKS = 2**14
@@ -36,6 +36,12 @@ class Sample:
     limit: int
     #: The launch ends once it has touched so many pages of 4 kB. With this set, the arrays are never walked or copied.
     page_limit: int = 0
+    #: If set, this is a walk, which ends after so many accesses to global memory: see emulator/walks.py.
+    walk_limit: int = 0
+
+
+#: A grid of 2¹⁴ threads that reads one array and writes another can go twice round 2³² elements in this.
+WALK = Sample(np.zeros(1, np.uint64), 1, _NO_LIMIT, limit=2**22, walk_limit=2**20)
 
 
 def is_huge(launch: Launch) -> bool:
@@ -76,7 +82,7 @@ def _shares(launch: Launch) -> list[float]:
     counts = {math.prod(launch.grid + launch.block)}
     for buffer in launch.arguments.buffers:
         counts |= {buffer.size, buffer.size // buffer.itemsize}
-    return sorted({boundary / count for boundary in _BOUNDARIES for count in counts if boundary < count})
+    return sorted({boundary / count for boundary in BOUNDARIES for count in counts if boundary < count})
 
 
 def _along_each_axis(grid: Dim3, share: float) -> Iterator[tuple[int, ...]]:

@@ -36,6 +36,17 @@ class Approximation:
         return f"{self.instruction} at {self.place} may have {kind} error of {self.error:.1e}"
 
 
+@dataclass(frozen=True)
+class Stall:
+    """A block strode through a huge array up to a power of two, and no further. That alone is no fault."""
+
+    #: The array's address, and its parameter's name.
+    array: int
+    name: str
+    #: The element that it did not reach.
+    boundary: int
+
+
 @dataclass
 class LaunchRecord:
     kernel: str
@@ -58,6 +69,10 @@ class LaunchRecord:
     unchecked: str = ""
     #: If the emulator ran only a sample of the grid, those blocks, numbered with x fastest.
     sampled_blocks: tuple[int, ...] | None = None
+    #: For a huge launch: the addresses of its arrays, whether its first block strides through one, and where it stalls.
+    arrays: frozenset[int] = frozenset()
+    strides: bool = False
+    stalls: tuple[Stall, ...] = ()
     #: Those that the emulator executed.
     approximations: tuple[Approximation, ...] = ()
     #: Or anything else whose last bits rightly depend on the order of threads.

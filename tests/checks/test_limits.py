@@ -300,17 +300,51 @@ def test_a_size_that_is_only_ever_zero():
     assert "nothing could be compared" in report["reference"].message
 
 
-def test_a_loop_that_no_sample_can_follow_is_said_to_be_unverified():
-    source = """__global__ void stride(float* y, const float* x, long long rows) {
-      for (long long r = blockIdx.x; r < rows; r += gridDim.x) { int i = r * 32 + threadIdx.x; y[i] = 2 * x[i]; }
+def striding(index="size_t", count="size_t", grid=256, cut=lambda n: n, end="continue"):
+    """A grid-stride loop. A second launch does what lies beyond the cut."""
+    source = """__global__ void stride(float* y, const float* x, COUNT n) {
+      for (INDEX i = blockIdx.x * blockDim.x + threadIdx.x; i < n; i += blockDim.x * gridDim.x) {
+        y[i] = 2 * x[i];
+        END;
+      }
     }"""
-    kernel = nh.Kernel.from_source(source, "stride")
+    kernel = nh.Kernel.from_source(source, "stride", defines={"INDEX": index, "COUNT": count, "END": end})
 
     def layer(x):
-        kernel(y := nh.empty(x.shape, x.dtype), np.ascontiguousarray(x), len(x), grid=1024, block=32)
-        return y
+        y, flat, first = nh.empty(x.size, x.dtype), np.ascontiguousarray(x).reshape(-1), cut(x.size)
+        for part in (slice(first), slice(first, None)):
+            if n := len(y[part]):
+                kernel(y[part], flat[part], n, grid=min(grid, n // 256 + 1), block=256)
+        return y.reshape(x.shape)
 
-    assert any("doesn't reach the last element" in gap for gap in on_the_gpu(layer, [("batch", 32)]).unverified)
+    return on_the_gpu(layer, [("batch", 32)])
+
+
+@pytest.mark.parametrize(
+    ("index", "count", "says"),
+    [
+        ("int", "long long", r"out-of-bounds .*<source>:3, past 2\^31 elements"),
+        ("int", "size_t", r"never gets beyond element 2\^31 of y"),
+        ("unsigned", "size_t", r"never gets beyond element 2\^32 of y"),
+    ],
+)
+def test_a_grid_stride_loop_whose_index_wraps(index, count, says):
+    report = striding(index, count)
+    assert topics(report) == ["32-bit offset"] and re.search(says, report.limits[0]), report.limits
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"grid": 5 * 2**17}, {"grid": 2**14, "cut": lambda n: min(n, 2**31)}],
+    ids=["plain", "a large grid, whose first block ends short of 2^32 by chance", "cut at 2^31 on purpose"],
+)
+def test_a_grid_stride_loop_with_a_wide_index(options):
+    report = striding(**options)
+    assert topics(report) == [] and any("doesn't reach the last element" in gap for gap in report.unverified)
+
+
+def test_a_grid_that_stops_growing_needs_a_loop():
+    assert topics(striding(grid=5 * 2**17, end="break")) == ["32-bit offset"]
 
 
 @pytest.mark.parametrize(("start", "expected"), [("int(blockIdx.x) * n", ["32-bit offset"]), (SOUND["START"], [])])

@@ -30,6 +30,9 @@ template <class Index> __global__ void copy(int* y, const int* x) {
   Index i = (Index(blockIdx.y) * gridDim.x + blockIdx.x) * blockDim.x + threadIdx.x;
   y[i] = x[i];
 }
+template <class Index> __global__ void hop(volatile Index* y, long long n) {
+  for (Index i = 0; i < n; i = y[i]) y[i] = size_t(i) + (1 << 15);
+}
 __global__ void stamp(int* y) { if (!threadIdx.x) y[0] = 1; }"""
 N = 2**33
 
@@ -65,6 +68,12 @@ def test_a_wrapped_offset_is_found_though_every_value_is_the_same(grid):
     assert kernel("copy<size_t>").sample(nh.empty(N, np.int32), nh.empty(N, np.int32), grid=grid, block=256)
     with pytest.raises(nh.KernelError, match="an offset that wraps"):
         kernel("copy<unsigned>").sample(nh.empty(N, np.int32), nh.empty(N, np.int32), grid=grid, block=256)
+
+
+def test_a_block_that_is_followed_past_its_sample_reads_what_it_wrote():
+    assert kernel("hop<long long>").sample(nh.empty(2**32, np.int64), 2**32, block=1)
+    with pytest.raises(nh.KernelError, match="out-of-bounds write of y"):
+        kernel("hop<int>").sample(nh.empty(2**32, np.int32), 2**32, block=1)
 
 
 def test_a_value_that_every_block_writes_is_no_wrapped_offset():

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from notebook_harness.cuda import sampling
-from notebook_harness.cuda.emulator import replays
+from notebook_harness.cuda.emulator import replays, walks
 from notebook_harness.cuda.emulator.loading import Mode, load
 from notebook_harness.cuda.faults import Fault, KernelError
 from notebook_harness.cuda.launch import Launch
@@ -32,13 +32,16 @@ def run(launch: Launch, session: Session, record: LaunchRecord, sample: Sample |
     launch = replace(launch, kernel=launch.kernel.for_emulator or launch.kernel)
     loaded = load(launch.kernel, Mode.METERED if session.counters else Mode.PLAIN)
     warnings = loaded.check_limits(launch)
+    far: list[Fault] = []
     if not sample and session.sampled and sampling.is_huge(launch):
-        sample = sampling.of_huge(launch)
+        sample, far = sampling.of_huge(launch), walks.follow(launch, loaded, session, record)
     can_copy = not (sample and sample.page_limit)
     unset = replays.unset_variables(launch, loaded, session) if can_copy else []
     before = replays.Snapshot(launch, loaded, session, sample) if can_copy and loaded.may_replay else None
     outcome = loaded.run(launch, session, sample)
     faults = [*unset, *replays.settled(outcome, before), *warnings]
+    seen = {(fault.headline, fault.places) for fault in faults}
+    faults += [fault for fault in far if (fault.headline, fault.places) not in seen]
     record.float_atomics, record.steps = loaded.program.float_atomics, outcome.steps
     record.float_atomics |= bool(outcome.findings.copies_of_sums)
     record.printed, record.coverage, record.counters = outcome.printed, outcome.coverage, outcome.counters

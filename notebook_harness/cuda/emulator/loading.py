@@ -6,7 +6,7 @@ import functools
 import math
 import weakref
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -47,6 +47,15 @@ class Mode(enum.Enum):
     TRACED_DEBUG = enum.auto()
 
 
+class Reach(NamedTuple):
+    """How far a walk got in one buffer, in bytes."""
+
+    end: int
+    stride: int
+    #: The block ended, or has worked as long again since its last stride.
+    is_final: bool
+
+
 @dataclass(frozen=True)
 class Outcome:
     findings: Findings
@@ -61,6 +70,8 @@ class Outcome:
     #: With `StandIns`: whether any was read, and a digest of the addresses written.
     took_stand_ins: bool
     footprint: int
+    #: Of a walk, for each buffer.
+    reaches: tuple[Reach, ...]
 
 
 @dataclass(frozen=True)
@@ -206,6 +217,7 @@ class Loaded:
             shared.steps + C.FUEL_PER_POLL - shared.fuel,
             bool(shared.raced_bytes),
             shared.footprint,
+            _reaches(shared, len(buffers)) if shared.walk_limit else (),
         )
 
     def _approximations(self, kernel: Compiled, executed: bytes) -> tuple[Approximation, ...]:
@@ -252,7 +264,7 @@ class Loaded:
         if sample:
             shared.sample, shared.required_blocks = sample.blocks.ctypes.data, sample.required
             shared.step_budget, shared.block_limit, shared.page_limit = sample.budget, sample.limit, sample.page_limit
-            shared.grid_blocks, shared.step_limit = math.prod(launch.grid), 2**63
+            shared.grid_blocks, shared.step_limit, shared.walk_limit = math.prod(launch.grid), 2**63, sample.walk_limit
 
     def _enter_arguments(
         self, shared: Any, launch: Launch, sample: Sample | None, histories: list[np.ndarray]
@@ -286,6 +298,12 @@ class Loaded:
             else:
                 entry.poison_width = buffer.poison_width or poison.telling_width(buffer.dtype, buffer.itemsize)
         return regions
+
+
+def _reaches(shared: Any, count: int) -> tuple[Reach, ...]:
+    entries = shared.allocations[C.FIRST_FAR_ALLOCATION :][:count]
+    has_ended = not (shared.cut_short or shared.stopped)
+    return tuple(Reach(e.reach, e.stride, has_ended or shared.walked >= 2 * e.last_stride) for e in entries)
 
 
 def _enter(shared: Any, number: int, region: Buffer, space: int) -> Any:

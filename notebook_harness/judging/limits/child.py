@@ -65,18 +65,24 @@ def results(work: Callable[[], Iterator[Any]]) -> Iterator[Any]:
 
 
 def _chunks(pipe: int, child: psutil.Process) -> Iterator[bytes]:
-    most, spent, last_seen = psutil.Process().memory_info().rss + _BYTES, 0.0, time.monotonic()
+    most, spent, last_seen = _own_memory(psutil.Process()) + _BYTES, 0.0, time.monotonic()
     while True:
         if select.select([pipe], [], [], _POLL)[0]:
             if not (chunk := os.read(pipe, 2**16)):
                 return
             yield chunk
-        if child.memory_info().rss > most:
+        if _own_memory(child) > most:
             raise StoppedError("walks the whole array")
         if (now := sum(child.cpu_times()[:4])) > spent or child.children():
             spent, last_seen = now, time.monotonic()
         if spent > _SECONDS or time.monotonic() - last_seen > _IDLE:
             raise StoppedError("doesn't finish in a forked process")
+
+
+def _own_memory(process: psutil.Process) -> int:
+    """A huge array's pattern is one small file, whose pages count as resident at each place that they are read."""
+    memory = process.memory_info()
+    return int(memory.rss - getattr(memory, "shared", 0))  # only Linux tells them apart
 
 
 def _serve(work: Callable[[], Iterator[Any]], pipe: int) -> None:

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,8 @@ _BOUNDARIES = (2**32, 2**31, 2**30, 2**29)
 #: In bytes. No offset wraps here, yet launches are sampled, so what goes wrong here too is the sampling's doing.
 _CONTROLS = (5 * 2**26, 7 * 2**26)
 _MARGIN, _GRID_Y = 1.01, 65_535
+#: Where a right kernel's first block stops moves with the size. A wrap stays put when that grows by so much.
+_CONFIRMING = 1.25
 #: A smaller array is an ordinary one.
 _MAPPED = 2**22
 _ENDS = ("first", "last")
@@ -87,6 +89,32 @@ def _search(plain: Point, huge: list[Case]) -> Iterator[tuple[str, str]]:
             yield _Growth(plain, [max(case.sizes, key=case.sizes.__getitem__)], case.sizes).at_its_sizes()
 
 
+class _Seen(NamedTuple):
+    """In the calls at one size."""
+
+    #: What went wrong, each under a key that other sizes share.
+    faults: dict[str, str]
+    #: Why a call couldn't be made.
+    refusal: str = ""
+    #: The launches of each call.
+    calls: tuple[list[session.LaunchRecord], ...] = ()
+
+    @property
+    def stalls(self) -> list[str]:
+        """A launcher may cut an array at 2³¹ on purpose, and give the rest to another launch."""
+        return [
+            f"the loop in {launch.kernel} never gets beyond element 2^{stall.boundary.bit_length() - 1} of {stall.name}"
+            for launches in self.calls
+            for launch in launches
+            for stall in launch.stalls
+            if not any(other is not launch and stall.array in other.arrays for other in launches)
+        ]
+
+    @property
+    def striding_grids(self) -> set[tuple]:
+        return {(launch.kernel, launch.grid) for launches in self.calls for launch in launches if launch.strides}
+
+
 class _Growth:
     """The plain point, with some sizes grown. Its own values lie at both ends of each input, and zeros between."""
 
@@ -124,7 +152,7 @@ class _Growth:
     @functools.cached_property
     def _artefacts(self) -> set[str]:
         controls = (self._sizes_for(size // self.widest.itemsize, free=True) for size in _CONTROLS)
-        return {key for sizes in controls if sizes for key in self._faults(sizes)[0]}
+        return {key for sizes in controls if sizes for key in self._seen(sizes).faults}
 
     def _sizes_for(self, count: int, free: bool = False) -> Sizes | None:
         """Where several names grow, the first stops at what a grid's y axis holds."""
@@ -147,7 +175,19 @@ class _Growth:
         return sizes
 
     def _faults(self, sizes: Sizes) -> tuple[dict[str, str], str]:
-        """What went wrong, each under a key that other sizes share, and why the call couldn't be made."""
+        """And the refusal. What a grid-stride loop leaves in doubt is settled at a larger size."""
+        seen = self._seen(sizes)
+        last = {key for key in seen.faults if key.endswith("last") and key not in self._artefacts}
+        if not (seen.stalls or (last and seen.striding_grids)):
+            return seen.faults, seen.refusal
+        count = self.widest.size * math.prod(sizes[name] / self.plain.case.sizes[name] for name in self.names)
+        larger = self._sizes_for(int(count * _CONFIRMING), free=True)
+        again = self._seen(larger) if larger else _Seen({})
+        if seen.striding_grids & again.striding_grids:  # the grid has stopped growing, so any block may have the end
+            self._artefacts |= last
+        return seen.faults | {words: words for words in seen.stalls if words in again.stalls}, seen.refusal
+
+    def _seen(self, sizes: Sizes) -> _Seen:
         plain, inputs = self.plain, {}
         for name, argument in plain.spec.arguments.items():
             shape, x = argument.shape_for(sizes), plain.inputs[name]
@@ -155,29 +195,31 @@ class _Growth:
                 # The plain point's own values lie at the far end too, so its indices move there.
                 shift = sizes[str(argument.high)] - plain.case.sizes[str(argument.high)]
                 if sizes[str(argument.high)] > np.iinfo(x.dtype).max:
-                    return {}, f"{name} can't hold such indices"
+                    return _Seen({}, f"{name} can't hold such indices")
                 x = x + x.dtype.type(shift)
             if argument.make and shape != argument.shape_for(plain.case.sizes):
-                return {}, f"{name} is made by a function, which would have to fill it"
+                return _Seen({}, f"{name} is made by a function, which would have to fill it")
             inputs[name] = (
                 x.copy() if argument.make or shape == x.shape else _huge(shape, x, argument.bounds_for(sizes)[0])
             )
-        found: dict[str, str] = {}
+        found, calls = dict[str, str](), list[list[session.LaunchRecord]]()
         for upstream in (None, self._upstream) if self.with_gradients else (None,):
             with child.without_walking():
                 call = attempted(plain.runner.unused(), {**plain.runner.weights, **inputs}, upstream)
             # A sample of one launch leaves most of what the next one reads unwritten.
             faults = (fault for launch in call.launches for fault in launch.faults)
             found |= {f"{f.kind} {f.places}": told(f) for f in faults if f.kind != "unwritten read"}
+            calls.append(call.launches)
             if found or call.error:
-                return found, "" if found or not call.error else f"the layer raised {describe_exception(call.error)[0]}"
+                refusal = "" if found or not call.error else f"the layer raised {describe_exception(call.error)[0]}"
+                return _Seen(found, refusal, tuple(calls))
             kernel = call.launches[-1].kernel if call.launches else "the layer"
             for name, y in call.results.items() if upstream is None and len(self.names) == 1 else ():
                 found |= {
                     f"{name} {end}": f"{kernel} leaves {spoken(name)} wrong or unwritten in its {end} element"
                     for end in self._wrong_ends(name, y)
                 }
-        return found, ""
+        return _Seen(found, "", tuple(calls))
 
     @staticmethod
     def _upstream(y: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "races.cuh"
+#include "walks.cuh"
 
 // An access that is within bounds. Memory that needs no race check has no cells.
 struct Place {
@@ -56,6 +57,10 @@ OUTLINE bool locate(Launch* launch, Thread* thread, u32 site, u64 address, u32 b
     return false;
   }
   place = {(local ? thread->local : allocation->host) + offset, nullptr, allocation->shift, 1, allocation};
+  if (is_walked(launch, allocation)) {
+    place.host = walk_to(launch, allocation, offset, bytes, flags);
+    return true;
+  }
   if (place.is_shared()) place.oldest = launch->block->start;
   if (writes && !local && !allocation->cell_mask) track(launch, allocation);
   if (allocation->cell_mask) place.cells = allocation->cells + (offset >> place.shift);
@@ -78,6 +83,7 @@ OUTLINE bool holds_poison(const u8* start, u64 size, u32 width, u64 pattern) {
 // An array that is only read, and holds no poison, can have no fault but a bad address.
 INLINE void prepare_allocation(Launch* launch, Allocation* allocation) {
   allocation->cells = launch->settled;
+  if (is_walked(launch, allocation)) return;
   allocation->plain_reads = allocation->touched ? 0 : allocation->size;
   allocation->shift = allocation->space == SHARED_SPACE ? launch->shared_shift : launch->global_shift;
   if (allocation->space == SHARED_SPACE) return mark_tracked(allocation);

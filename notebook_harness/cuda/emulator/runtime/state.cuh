@@ -202,6 +202,9 @@ struct Allocation {
   u8* touched;  // if its pages are being counted, a flag for each
   Cell* reserved;  // untouched room for its cells, if they are many
   u8* stand_in;  // in a replay, as many bytes again: a read that races takes its value from these
+  u64 reach;  // these three are for a walk: the end of the furthest access,
+  u64 stride;  // the most that one access has added to that,
+  u64 last_stride;  // and Launch::walked when one last added about as much
   u32 offset;  // of a shared variable, in its block's memory
   u8 shift;  // log2 of the bytes that one cell stands for
   u8 space;
@@ -418,17 +421,20 @@ struct Launch {
   u64 block_limit;  // a block that takes more steps is given up
   u64 step_limit;  // past this, every block is
   u64 page_limit;
+  u64 walk_limit;  // if not 0, this is a walk, of so many accesses to global memory: see walks.cuh
   u64 grid_blocks;
   // Kept by the runtime.
   u64* owned;  // a list of all that it has allocated
   Clock* spare_clocks;
   Copy* spare_copies;
+  u8* spare_pieces;
   Meter* pending_meters;
   Print* prints;
   u64 print_count;
   u64 polls;
   u64 steps;
   u64 pages;
+  u64 walked;
   u64 raced_bytes;  // taken from stand-ins
   u64 footprint;  // a digest of the addresses written, in allocations that have stand-ins
   u64 started;
@@ -438,6 +444,7 @@ struct Launch {
   u32 cut_short;
   Table signals;
   Table origins;
+  Table pieces;
   Join joins[REMEMBERED_JOINS];
   Cell settled[CELLS_INLINE];
   u64 scratch[4];  // where a bad access lands, so that the launch can go on and find more
