@@ -46,6 +46,7 @@ def run(target: str, arguments: Sequence[str], is_module: bool, nvcc_options: Se
             FINDINGS_VARIABLE: str(findings),
             "NOTEBOOK_HARNESS_PYTHON": sys.prefix,
             "NOTEBOOK_HARNESS_DEVICE": "emulator",
+            "PIP_NO_CACHE_DIR": "1",  # what is built for a GPU that isn't there must not serve a later install
             "PYTHONPATH": os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")])),
         }
         if is_module and target == "pip":  # to build PyCUDA

@@ -82,9 +82,16 @@ def _building_into_the_cache(run: Any) -> Any:
     """For `python setup.py build_ext`, whose usual output a real GPU's process might load."""
 
     def build_extensions(command: Any) -> None:
+        from setuptools.errors import PlatformError
+
         from notebook_harness.cuda.virtual.extensions import Extension
 
         with_cuda = [e for e in command.extensions if any(os.fspath(source).endswith(".cu") for source in e.sources)]
+        if with_cuda and any(name.startswith(("bdist", "install")) for name in command.distribution.commands):
+            raise PlatformError(
+                f"on the virtual GPU, {with_cuda[0].name} is built into notebook-harness's cache, so a wheel or an "
+                "installed copy would lack it. Import the package from its source folder, or use pip install -e there."
+            )
         for extension in with_cuda:
             Extension.declared(extension).library()
             print(f"built {extension.name} into notebook-harness's cache: import it on the virtual GPU")

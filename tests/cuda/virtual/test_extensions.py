@@ -65,3 +65,16 @@ def test_a_packages_operators(script, command, sources, tmp_path):
     (tmp_path / "csrc/ops.cu").write_bytes(original)
     done = command("run", "setup.py", "build_ext", "--inplace", cwd=tmp_path)
     assert done.returncode == 0 and "built mine._C" in done.stdout and not list(tmp_path.rglob("*.so")), done
+
+
+@pytest.mark.parametrize("is_cuda", [True, False])
+def test_pip_keeps_no_wheel_that_lacks_its_extension(command, sources, tmp_path, monkeypatch, is_cuda):
+    package = shutil.copytree(sources / "package", tmp_path / "mine-0.0.0")
+    if not is_cuda:
+        (package / "setup.py").write_text("import setuptools; setuptools.setup(name='mine', packages=['mine'])")
+    shutil.make_archive(tmp_path / "dist" / package.name, "gztar", tmp_path, package.name)
+    monkeypatch.setenv("PIP_CACHE_DIR", str(tmp_path / "cache"))
+    options = "--no-index --disable-pip-version-check -f dist --no-build-isolation --no-deps --target site".split()
+    done = command("run", "-m", "pip", "install", *options, "mine", cwd=tmp_path)
+    assert ("installed copy would lack it" in done.stdout + done.stderr) == is_cuda == bool(done.returncode), done
+    assert (tmp_path / "site" / "mine").exists() != is_cuda and not list(tmp_path.rglob("*.whl"))
