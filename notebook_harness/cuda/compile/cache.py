@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import re
+import shutil
 import sys
 import threading
 import time
@@ -14,8 +15,10 @@ from notebook_harness.errors import positive_setting
 from notebook_harness.files import cache_folder, write_atomically
 
 _FORMAT = "compiled-1"
+#: Triton keeps a folder of files for each kernel. One that was used in so many seconds may be half built, and stays.
+_TRITON, _IN_USE_SECONDS = "triton", 600
 _DIGEST_BYTES = 32
-_KEY = re.compile(r"[0-9a-f]{64}")
+_KEY, _TRITONS_KEY = re.compile(r"[0-9a-f]{64}"), re.compile(r"[A-Z2-7]{52}")
 _SIZE_VARIABLE, _DEFAULT_MIB = "NOTEBOOK_HARNESS_CACHE_MIB", 1024
 #: Trimming frees this share of the limit, so that the folder needn't be listed again until that much is written.
 _SLACK = 1 / 16
@@ -50,11 +53,20 @@ def recall(entry: str) -> bytes | None:
 
 
 def store(entry: str, content: bytes) -> None:
-    path, limit = cache_folder() / _FORMAT / entry, _limit()
     with contextlib.suppress(OSError):  # a cache that can't be written only costs time
-        write_atomically(path, hashlib.sha256(content).digest() + content)
-        room = _room.get((path.parent, limit), 0) - len(content) - _DIGEST_BYTES
-        _room[path.parent, limit] = room if room >= 0 else _trim(path.parent, limit)
+        write_atomically(cache_folder() / _FORMAT / entry, hashlib.sha256(content).digest() + content)
+        count_written(len(content) + _DIGEST_BYTES)
+
+
+def triton_folder() -> Path:
+    return cache_folder() / _TRITON
+
+
+def count_written(size: int) -> None:
+    """Keeps the cache to its limit."""
+    root, limit = cache_folder(), _limit()
+    room = _room.get((root, limit), 0) - size
+    _room[root, limit] = room if room >= 0 else _trim(root, limit)
 
 
 @contextlib.contextmanager
@@ -72,17 +84,28 @@ def _limit() -> int:
     return positive_setting(_SIZE_VARIABLE, _DEFAULT_MIB) * 2**20
 
 
-def _trim(folder: Path, limit: int) -> float:
+def _entries(root: Path) -> Iterator[tuple[float, int, Path]]:
+    """When each was last used, and its size. Another process may be trimming too."""
+    for file in (root / _FORMAT).glob("*"):
+        with contextlib.suppress(OSError):
+            if _KEY.fullmatch(file.name):
+                yield (status := file.stat()).st_atime, status.st_size, file
+    for folder in (root / _TRITON).glob("*"):
+        with contextlib.suppress(OSError):
+            if _TRITONS_KEY.fullmatch(folder.name):
+                yield folder.stat().st_mtime, sum(file.stat().st_size for file in folder.iterdir()), folder
+
+
+def _trim(root: Path, limit: int) -> float:
     """Removes the entries that have gone unused the longest. Gives the room that is then certain."""
-    entries = []
-    for entry in os.scandir(folder):
-        with contextlib.suppress(OSError):  # another process may be trimming too
-            if _KEY.fullmatch(entry.name):
-                entries.append((entry.stat().st_atime_ns, entry.stat().st_size, entry.path))
     total = 0
-    for _, size, path in sorted(entries, reverse=True):
-        if (total := total + size) > limit * (1 - _SLACK):
-            Path(path).unlink(missing_ok=True)
+    for used, size, path in sorted(_entries(root), reverse=True):
+        if (total := total + size) <= limit * (1 - _SLACK):
+            continue
+        if path.parent.name == _FORMAT:
+            path.unlink(missing_ok=True)
+        elif time.time() - used > _IN_USE_SECONDS:
+            shutil.rmtree(path, ignore_errors=True)
     return limit * _SLACK
 
 

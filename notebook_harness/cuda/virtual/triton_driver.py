@@ -1,10 +1,13 @@
 """Triton compiles as it does for an A100, and its launches come to the emulator."""
 
+import contextlib
 import copy
 import hashlib
+import os
 import sys
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import triton
@@ -13,13 +16,14 @@ from triton.backends.nvidia.compiler import CUDABackend
 from triton.compiler.compiler import ASTSource
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
+from triton.runtime.cache import FileCacheManager
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction
 
 from notebook_harness.cuda import session
+from notebook_harness.cuda.compile import cache
 from notebook_harness.cuda.patches import Patches
 from notebook_harness.cuda.virtual import properties, streams
-from notebook_harness.files import cache_folder
 
 #: Triton keeps compiled kernels by device, so this number keeps ours apart from a real GPU's.
 _DEVICE = 100
@@ -93,6 +97,21 @@ class _Driver:
         """Likewise."""
 
 
+class _CacheEntry(FileCacheManager):
+    """A kernel's files, which count towards the limit of our cache."""
+
+    def get_group(self, filename: str) -> Any:
+        with contextlib.suppress(OSError):
+            os.utime(self.cache_dir)
+        return super().get_group(filename)
+
+    def put(self, data: Any, filename: str, binary: bool = True) -> str:
+        path = str(super().put(data, filename, binary))
+        with contextlib.suppress(OSError):
+            cache.count_written(Path(path).stat().st_size)
+        return path
+
+
 def _run_once(call: Callable[[], object], quantiles: Any = None, **_: Any) -> Any:
     """The emulator's time ranks nothing, so all configurations tie, and the first is chosen."""
     call()
@@ -102,9 +121,10 @@ def _run_once(call: Callable[[], object], quantiles: Any = None, **_: Any) -> An
 def install(patches: Patches) -> None:
     patches.set(triton.runtime.driver, "_active", _Driver())
     settings = vars(triton.knobs.cache)  # assigning to one would set its environment variable too
-    patches.callback(settings.update, {"dir": settings["dir"]} if "dir" in settings else {})
-    patches.callback(settings.pop, "dir", None)
-    settings["dir"] = str(cache_folder() / "triton")
+    for name, value in {"dir": str(cache.triton_folder()), "manager_class": _CacheEntry}.items():
+        patches.callback(settings.update, {name: settings[name]} if name in settings else {})
+        patches.callback(settings.pop, name, None)
+        settings[name] = value
     patches.set(CUDABackend, "make_cubin", lambda backend, ptx, *_: ptx.encode())
     patches.set(CUDABackend, "hash", lambda backend: f"PTX for {backend.target.arch}")
     patches.set(ASTSource, "hash", _hashing_the_file(ASTSource.hash))

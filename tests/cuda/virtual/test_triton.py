@@ -1,4 +1,6 @@
+import os
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -150,6 +152,22 @@ def test_outside_a_validation_each_configuration_runs_once(script):
     text = AUTOTUNED.replace("mask=i < n), mask", "mask=(i < n) | (BLOCK > 32)), mask")
     status, printed = script(text + "layer(torch.ones(96))")
     assert status == 1 and "script.py:9" in printed, printed
+
+
+def test_tritons_files_count_towards_the_caches_limit(tmp_path, monkeypatch):
+    from triton.runtime.cache import get_cache_manager
+
+    monkeypatch.setenv("NOTEBOOK_HARNESS_CACHE", str(tmp_path))
+    monkeypatch.setenv("NOTEBOOK_HARNESS_CACHE_MIB", "1")
+    folders = []
+    with nh.virtual_gpu():
+        for number in range(12):
+            get_cache_manager(f"{0:064x}").get_group("kernel.json")
+            (entry := get_cache_manager(f"{number:064x}")).put(bytes(200_000), "kernel.ptx")
+            os.utime(entry.cache_dir, (number, number))
+            folders.append(entry.cache_dir)
+        assert [number for number in range(12) if Path(folders[number]).exists()] == [0, 9, 10, 11]
+        assert Path(get_cache_manager("f" * 64).put(bytes(2**21), "kernel.ptx")).exists()  # it may be half built
 
 
 def test_launches_that_nobody_saw_are_named(monkeypatch):
