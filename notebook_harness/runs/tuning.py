@@ -12,7 +12,6 @@ from notebook_harness.cuda import session
 from notebook_harness.cuda.virtual import switch
 from notebook_harness.errors import IncompleteError, UsageError, unknown
 from notebook_harness.files import safe_stem
-from notebook_harness.notebook.output import NotebookOutput
 from notebook_harness.notebook.screen import report_path
 from notebook_harness.notebook.scrubbing import Scrubber
 from notebook_harness.runs import places, targets
@@ -90,7 +89,7 @@ def show(results: "TuningFrame") -> None:
     """Displays the whole tuning report in the running notebook."""
     # After Run All, a page of that name belongs to the command's report.
     kept = Path(f"{safe_stem(results.search.name)}_files", VALIDATION_PAGE).exists() and not report_path()
-    write_tuning(NotebookOutput(title=results.search.name), results.search, attaching=not kept)
+    write_tuning(results.search, attaching=not kept)
 
 
 def write_tunings(

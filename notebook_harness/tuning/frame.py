@@ -10,8 +10,6 @@ import pandas as pd
 
 from notebook_harness.errors import UsageError
 from notebook_harness.notebook import markup
-from notebook_harness.notebook.output import NotebookOutput
-from notebook_harness.notebook.scrubbing import Scrubber
 from notebook_harness.tuning.results import Row, Search
 from notebook_harness.tuning.search import Searcher
 from notebook_harness.tuning.space import Configuration
@@ -58,10 +56,7 @@ class TuningFrame(pd.DataFrame):
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """The tuning report, as `.html` or `.ipynb`."""
-        search = Scrubber().record(self.search)
-        log = NotebookOutput(title=search.name, display=False)
-        write_tuning(log, search)
-        return log.save(path)
+        return write_tuning(self.search, display=False).save(path)
 
     def __repr__(self) -> str:
         """A terminal is too narrow for every column, and pandas would drop the status first."""

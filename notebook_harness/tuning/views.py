@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 
 from notebook_harness.core.summary import Summary
 from notebook_harness.judging.messages import counted
@@ -16,6 +17,7 @@ from notebook_harness.tuning.measurement import Verdict
 from notebook_harness.tuning.results import BYTES, FLOPS, Row, Search
 from notebook_harness.tuning.rules import spell
 from notebook_harness.tuning.spec import ERROR
+from notebook_harness.validation.report import Report
 
 OVER_BUDGET, VALIDATION_PAGE = "over budget", "validation.html"
 _ROWS_SHOWN, _ROWS_LISTED, _KINDS_SHOWN, _PANELS = 8, 2000, 20, 5
@@ -32,12 +34,16 @@ def overview(search: Search) -> Html:
     )
 
 
-def write_tuning(log: NotebookOutput, search: Search, attaching: bool = True) -> None:
-    """If `attaching`, the chosen configuration's validation gets a page of its own."""
+def write_tuning(search: Search, display: bool | None = None, attaching: bool = True) -> NotebookOutput:
+    """With no paths. If `attaching`, the chosen configuration's validation gets a page of its own."""
+    scrubbed = Scrubber().record
+    search = replace(scrubbed(search), report=Report(scrubbed(search.report.summary)) if search.report else None)
+    log = NotebookOutput(title=search.name, display=display)
     log.contents = False
     with log.gathering():
         _write_sections(log, search, attaching)
-        write_record(log, Scrubber().record(search.summary()), search.verdict)
+        write_record(log, search.summary(), search.verdict)
+    return log
 
 
 def _write_sections(log: NotebookOutput, search: Search, attaching: bool) -> None:
@@ -54,7 +60,7 @@ def _write_sections(log: NotebookOutput, search: Search, attaching: bool) -> Non
         _write_effects(log, search)
     _write_rejections(log, search)
     if search.report:
-        _write_validation(log, search, Scrubber().record(search.report.summary), attaching)
+        _write_validation(log, search, search.report.summary, attaching)
     log.h2("Every configuration")
     listed = search.rows[:_ROWS_LISTED]
     title = (

@@ -132,6 +132,12 @@ def put(address: int, value: Any, kind: Any = ctypes.c_uint64) -> None:
     kind.from_address(address).value = value
 
 
+def put_if_wanted(address: int, value: Any, kind: Any = ctypes.c_uint64) -> None:
+    """Through a pointer that may be null."""
+    if address:
+        put(address, value, kind)
+
+
 def refuse(code: int, kind: str, headline: str, *notes: str) -> NoReturn:
     """Ends the call with a finding, at the user's line."""
     _, text, line = source = call.site.source()

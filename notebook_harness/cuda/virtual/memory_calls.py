@@ -6,7 +6,7 @@ import numpy as np
 
 from notebook_harness.cuda import mapping
 from notebook_harness.cuda.virtual import headers, memory, properties
-from notebook_harness.cuda.virtual.bridge import Code, CudaError, Host, Int, call, handles, put, refuse
+from notebook_harness.cuda.virtual.bridge import Code, CudaError, Host, Int, call, handles, put, put_if_wanted, refuse
 from notebook_harness.cuda.virtual.memory import Allocation
 
 #: By cudaMemcpyKind: whether the target, and the source, is said to be on the device.
@@ -95,9 +95,8 @@ def device_pointer(result: int, address: int) -> None:
 @handles("cuMemGetAddressRange")
 def address_range(start: int, size: int, address: int) -> None:
     found = _alive(address)
-    for place, value in ((start, found.address), (size, found.size)):
-        if place:
-            put(place, value)
+    put_if_wanted(start, found.address)
+    put_if_wanted(size, found.size)
 
 
 @handles("cudaPointerGetAttributes")

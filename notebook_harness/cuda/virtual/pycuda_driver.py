@@ -24,7 +24,7 @@ from notebook_harness.cuda.virtual import (
     runtime,
     streams,
 )
-from notebook_harness.cuda.virtual.bridge import Code, CudaError, Int, handles, put
+from notebook_harness.cuda.virtual.bridge import Code, CudaError, Int, handles, put, put_if_wanted
 from notebook_harness.cuda.virtual.kernel_calls import text_at
 from notebook_harness.cuda.virtual.modules import Module
 from notebook_harness.errors import IncompleteError
@@ -165,9 +165,7 @@ def _current(result: int) -> None:
 def _pop(result: int) -> None:
     if not contexts.stack:
         raise CudaError(Code.INVALID_CONTEXT)
-    context = contexts.stack.pop()
-    if result:
-        put(result, context)
+    put_if_wanted(result, contexts.stack.pop())
 
 
 @handles("cuCtxDetach cuCtxDestroy")
@@ -227,9 +225,8 @@ def _get_function(result: int, module: int, name: int) -> None:
 def _get_variable(address: int, size: int, module: int, name: int) -> None:
     if not (variable := kernel_calls.modules[module].variable(text_at(name))):
         raise CudaError(Code.NOT_FOUND)
-    for place, value in ((address, variable.address), (size, variable.size)):
-        if place:
-            put(place, value)
+    put_if_wanted(address, variable.address)
+    put_if_wanted(size, variable.size)
 
 
 @handles("cuFuncGetAttribute")

@@ -3,7 +3,7 @@
 import ctypes
 
 from notebook_harness.cuda.virtual import streams
-from notebook_harness.cuda.virtual.bridge import Code, CudaError, Int, handles, put, refuse
+from notebook_harness.cuda.virtual.bridge import Code, CudaError, Int, handles, put, put_if_wanted, refuse
 
 _DISABLE_TIMING = 2
 _untimed: set[int] = set()
@@ -38,9 +38,8 @@ def zero_of_stream(stream: int, result: int) -> None:
 
 @handles("cudaDeviceGetStreamPriorityRange")
 def priorities(least: int, greatest: int) -> None:
-    for place, priority in ((least, 0), (greatest, -5)):
-        if place:
-            put(place, priority, ctypes.c_int)
+    put_if_wanted(least, 0, ctypes.c_int)
+    put_if_wanted(greatest, -5, ctypes.c_int)
 
 
 @handles("cudaLaunchHostFunc")
