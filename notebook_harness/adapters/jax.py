@@ -37,6 +37,10 @@ class JaxFunction(Function):
         with call.precision():
             return any(rule in str(jax.make_jaxpr(call)(call.variables())) for rule in ("custom_vjp", "custom_jvp"))
 
+    def accelerator_name(self) -> str:
+        (device,) = jnp.zeros(()).devices()
+        return "" if device.platform == "cpu" else f"{device.device_kind}, through JAX"
+
     def _traceable(self, inputs: tuple, keywords: dict[str, Any]) -> "_Call":
         return _Call(self, (inputs, keywords), self._constant)
 

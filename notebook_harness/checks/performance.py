@@ -19,7 +19,7 @@ from notebook_harness.cuda import gpu, session
 from notebook_harness.judging.messages import left_to_others
 from notebook_harness.judging.point import Point
 from notebook_harness.judging.results import ResultBuilder
-from notebook_harness.judging.stopwatch import CPU, Reading, measure
+from notebook_harness.judging.stopwatch import Reading, is_by_events, measure
 from notebook_harness.judging.validation import Validation
 from notebook_harness.numerics.floats import is_float
 
@@ -122,8 +122,9 @@ def _measure_passes(prepare: Prepare, label: str, case: Case, with_backward: boo
     passes = {"forward": (_forward, read + written)}
     if with_backward and layer.has_backward() and any(is_float(output.dtype) for output in outputs):
         passes["backward"] = (_backward, 2 * read + written)
+    timed = functools.partial(measure, case=case.id, part=part, accelerator=layer.accelerator_name())
     return [
-        _Row(label, subject, elements, needed, measure(functools.partial(ready, prepare), subject, case.id, part))
+        _Row(label, subject, elements, needed, timed(functools.partial(ready, prepare), subject))
         for subject, (ready, needed) in passes.items()
     ]
 
@@ -135,9 +136,8 @@ def _measure_whole(point: Point) -> list[_Row]:
     )
     if point.has_independent_reference and (reference := point.reference):
         ready = functools.partial(_forward, functools.partial(reference.runner.prepare, reference.arrays))
-        rows.append(
-            _Row(label, "reference", point.size, 0, Reading(measure(ready, "reference", point.case.id).timing, ()))
-        )
+        reading = measure(ready, "reference", point.case.id, accelerator=reference.runner.layer.accelerator_name())
+        rows.append(_Row(label, "reference", point.size, 0, Reading(reading.timing, ())))
     return rows
 
 
@@ -209,7 +209,7 @@ def _show(builder: ResultBuilder, rows: list[_Row], parts: list[_Row], largest: 
     builder.tables += [
         table for table in [_lines_table([row for row in rows if row.label == rows[-1].label])] if table.rows
     ]
-    if any(timing.device != CPU for _, timing in _timed(rows)):
+    if any(is_by_events(timing) for _, timing in _timed(rows)):
         builder.notes.append(
             "GPU times add up the kernels' events, each from a cold cache. Copies and Python are left out."
         )
@@ -237,7 +237,7 @@ def _plots(rows: list[_Row]) -> list[Plot]:
 
 def _time_table(rows: list[_Row], first: str, suffix: str) -> Table:
     timed = _timed(rows)
-    on_gpu = any(timing.device != CPU for _, timing in timed)
+    on_gpu = any(is_by_events(timing) for _, timing in timed)
     cells = []
     for row, timing in timed:
         figures = (_duration(timing.median), _duration(timing.spread), str(timing.repeats))
@@ -256,7 +256,7 @@ def _time_table(rows: list[_Row], first: str, suffix: str) -> Table:
 
 
 def _shares(row: _Row, timing: Timing) -> tuple[str, str]:
-    if timing.device == CPU or not (timing.median and row.needed):
+    if not (is_by_events(timing) and timing.median and row.needed):
         return "–", "–"
     limits = gpu.limits()
     peak = f"{row.reading.total('flops') / timing.median / limits.flops:.1%}" if row.reading.counters else "–"

@@ -214,6 +214,10 @@ class Layer:
         """False if a framework derives all of them from its own operators."""
         return True
 
+    def accelerator_name(self) -> str:
+        """The device that its framework chooses for it, unless that is the CPU."""
+        return next(filter(None, (child.accelerator_name() for _, child in self._children())), "")
+
     def is_stock(self) -> bool:
         """Whether all of its code is a framework's."""
         return False

@@ -31,8 +31,15 @@ class Reading:
         return sum(getattr(counters, counter) for counters in self.counters)
 
 
-def measure(ready: Ready, subject: str, case: str, part: str = "") -> Reading:
-    """The first call compiles and counts, and the emulator checks it before a GPU is trusted to repeat it."""
+def is_by_events(timing: Timing) -> bool:
+    return not timing.device.startswith(CPU)
+
+
+def measure(ready: Ready, subject: str, case: str, part: str = "", accelerator: str = "") -> Reading:
+    """The first call compiles and counts, and the emulator checks it before a GPU is trusted to repeat it.
+
+    Work on an `accelerator` that a framework chose is timed by the wall clock, along with the CPU's.
+    """
     _, launches = _once(ready, counters=True)
     counters = tuple(launch.counters for launch in launches if launch.counters)
     if any(launch.device == "emulator" for launch in launches):
@@ -41,7 +48,7 @@ def measure(ready: Ready, subject: str, case: str, part: str = "") -> Reading:
         warm_up, _ = _once(ready)
         seconds = [_once(ready)[0] for _ in range(_FEW_REPEATS if warm_up > _SLOW else _REPEATS)]
     low, median, high = map(float, np.percentile(seconds, (25, 50, 75)))
-    device = gpu.name() if launches else CPU
+    device = gpu.name() if launches else f"{CPU} and {accelerator}" if accelerator else CPU
     return Reading(Timing(subject, case, device, median, high - low, min(seconds), len(seconds), part), counters)
 
 

@@ -17,10 +17,13 @@ from notebook_harness.notebook.markup import Html, join, tag
 OUTPUT_ONLY, NOTEBOOK_ONLY = "output-only", "notebook-only"
 #: Marks one of our own figures, whose colours a dark page may turn round. A photograph's it may not.
 PLOT = "plot"
-#: The only code that a page may run: it hides the rows of a grid that lack what was typed.
+#: The only code that a page may run: it hides the rows of a grid that lack what was typed. "ok" and "failed" are
+#: also the ends of words that mean otherwise, so they must be the whole of a verdict or a status.
 FILTER = (
     "const rows = [...document.querySelectorAll('.grid tbody tr')], typed = this.value.trim().toLowerCase();"
-    "for (const row of rows) row.hidden = !row.textContent.toLowerCase().includes(typed);"
+    "const text = part => part.textContent.toLowerCase(), whole = ['ok', 'failed'].includes(typed);"
+    "for (const row of rows) row.hidden ="
+    " !(whole ? [...row.querySelectorAll('b')].map(text) : text(row)).includes(typed);"
     "this.nextElementSibling.value = typed && `${rows.filter(row => !row.hidden).length} of ${rows.length} shown`"
 )
 _IMAGES = ("image/svg+xml", "image/png", "image/jpeg", "image/gif")

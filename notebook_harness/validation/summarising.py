@@ -53,11 +53,12 @@ def summarise(spec: Spec, device: str | None = None, target: str = "", informing
     validation.close()
     not_run = [name for name in CHECKS if name not in names and _judges_by_default(name, spec)]
     home = getattr(spec.subject, "device", None)  # a torch module's
+    used = environment.device_used(validation.launches, device == "cuda" == getattr(home, "type", ""))
     return Summary(
         _title(spec, validation.launches),
         tuple(results),
         description=spec.subject.description(),
-        device=environment.device_used(validation.launches, device == "cuda" == getattr(home, "type", "")),
+        device=used or spec.subject.accelerator_name(),
         seed=spec.seed,
         allowances=allowances(spec.precision, spec.tolerance),
         not_run=(*not_run, "other cases") if spec.case or spec.cases else tuple(not_run),

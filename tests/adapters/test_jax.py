@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -57,3 +59,14 @@ def test_a_numpy_function_stays_one():
 def test_the_gradient_of_a_top_k_whose_scores_tie_in_float32():
     report = nh.validate(lambda x: jax.lax.top_k(jax.nn.softmax(x), 2), [(2, 8)], checks="differential")
     assert report.ok and "other choice" in [one.excuse for one in report["differential"].excused], report
+
+
+@pytest.mark.parametrize(("platform", "beside"), [("gpu", "Kernels ran on: A GPU"), ("cpu", "Ran on the CPU")])
+def test_a_report_names_the_device_that_jax_chose(monkeypatch, tmp_path, platform, beside):
+    from notebook_harness.adapters import jax as adapter
+
+    placed = SimpleNamespace(devices=lambda: [SimpleNamespace(platform=platform, device_kind="A GPU")])
+    monkeypatch.setattr(adapter, "jnp", SimpleNamespace(**vars(jnp) | {"zeros": lambda shape: placed}))
+    report = nh.validate(nh.Graph.chain(tanh=nh.from_jax(jnp.tanh)), checks=["layout", "performance"], **FEW)
+    assert beside in report.save(tmp_path / "placed.html").read_text()
+    assert ("A GPU" in report["performance"].message) == (platform == "gpu"), report

@@ -129,7 +129,7 @@ def test_the_index_leads_with_failures_and_can_be_filtered_and_followed(site, br
     assert all(check.purpose in page.inner_text("dl") for check in CHECKS.values())
     rows.last.scroll_into_view_if_needed()
     assert page.locator("th").first.bounding_box()["y"] == pytest.approx(0, abs=1)
-    for typed, count in (("LAYER_2", 11), ("not ok", 1), ("", 32), ("a.py", 1)):
+    for typed, count in (("LAYER_2", 11), ("not ok", 1), ("Ok", 31), ("", 32), ("a.py", 1)):
         page.get_by_label("Filter").fill(typed)
         assert rows.count() == count
     page.emulate_media(media="print")  # paper has no filter box, to say that rows are missing
