@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from notebook_harness.cuda.arguments import Arguments
+from notebook_harness.cuda.compile.ptx import aligned
 from notebook_harness.cuda.compile.source import Compiled
 from notebook_harness.cuda.faults import Fault, KernelError
 from notebook_harness.errors import UsageError
@@ -21,6 +22,10 @@ _MAX_GRID = (2**31 - 1, 65535, 65535)
 PLAIN_SHARED = 48 * 1024
 #: Each resident block takes this much more shared memory than it asks for.
 _RESERVED_SHARED = 1024
+#: A block's warps are dealt out to four files of registers, and a thread takes those eight at a time.
+_REGISTER_FILES, _FILE_REGISTERS, _REGISTER_STEP = 4, 2**14, 8
+#: So many threads fit even with 255 registers each, which is the most.
+ALWAYS_FIT = 256
 
 
 class Capacity(NamedTuple):
@@ -61,6 +66,13 @@ class Needs(NamedTuple):
     required_block: tuple[int, ...] = ()
     #: All of its blocks must be resident at once.
     cooperative: int = False
+    #: Of each thread; 0 if they haven't been counted.
+    registers: int = 0
+
+    @property
+    def largest_block(self) -> int:
+        per_warp = 32 * aligned(max(self.registers, 1), _REGISTER_STEP)
+        return min(self.max_threads, 32 * _REGISTER_FILES * (_FILE_REGISTERS // per_warp))
 
 
 @dataclass(frozen=True)
@@ -90,6 +102,11 @@ class Launch:
         ]
         if (threads := math.prod(self.block)) > needs.max_threads:
             broken.append(f"a block has {threads} threads, and the limit is {needs.max_threads}")
+        elif threads > needs.largest_block:
+            broken.append(
+                f"a block has {threads} threads, and at {needs.registers} registers each only {needs.largest_block} "
+                f"fit ({capacity.name}). Launch fewer, or declare __launch_bounds__({threads})"
+            )
         if needs.required_block not in ((), self.block):
             broken.append(f"the kernel was compiled for a block of {needs.required_block}")
         if (static := needs.static_shared) > PLAIN_SHARED:

@@ -75,6 +75,11 @@ def parse(given: Sequence[str] | str) -> tuple[list[Path], list[str]]:
     return folders + system_folders, flags + [f"{TARGET}{number}{suffix}" for number, suffix in sorted(gpus)[:1]]
 
 
+def register_cap(flags: Sequence[str]) -> list[str]:
+    """Of options as `parse` gives them, the one that limits a thread's registers, if there is one."""
+    return [flag for flag in flags if flag.startswith("--maxrregcount=")][-1:]
+
+
 def without(words: Sequence[str], unwanted: Collection[str]) -> list[str]:
     """nvcc's options, less those of these long names and their values."""
     kept, remaining = [], iter(words)
@@ -90,7 +95,7 @@ def without(words: Sequence[str], unwanted: Collection[str]) -> list[str]:
 
 def _options(words: list[str], depth: int = 0) -> Iterator[tuple[str, str]]:
     """Each option's long name and value. One that takes no value, or that we don't know, has an empty name."""
-    remaining = iter(words)
+    remaining, wants_cap = iter(words), False
     for word in map(str.strip, remaining):
         found = _NAME_AND_VALUE.fullmatch(word)
         if not (found and found[1] in _LONG_NAMES) and not (found := _JOINED.fullmatch(word)):
@@ -103,6 +108,10 @@ def _options(words: list[str], depth: int = 0) -> Iterator[tuple[str, str]]:
         if name == "compiler-options":  # the host's preprocessor reads device code too
             inner = _options(split(_unquoted(value).replace(",", " ")), depth)
             yield from (option for option in inner if option[0].endswith(("macro", "include", "include-path")))
+        elif name == "ptxas-options":  # a lone -maxrregcount has its number in the next of these
+            pending = f"-maxrregcount {value}" if wants_cap else value
+            yield from (("maxrregcount", cap) for cap in re.findall(r"-maxrregcount[=, ]+(\d+)", pending))
+            wants_cap = pending.endswith("-maxrregcount")
         elif name == "options-file":
             for path in _paths(value):
                 if not path.is_file() or depth == _DEEPEST_FILE:

@@ -24,7 +24,7 @@ _VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "CPATH", "CPLUS_INCLUDE
 #: We choose the target and the output. And a warning about our additions must not be an error.
 _OVERRIDDEN = """gpu-architecture gpu-code generate-code threads Werror relocatable-device-code cudart ptxas-options
 output-file compress-mode fatbin-options compiler-bindir split-compile dlto dc device-c c compile G device-debug
-keep keep-dir""".split()
+keep keep-dir maxrregcount""".split()
 _ERROR = re.compile(r"\b(error|fatal)\b[^:\n]*:|undefined reference|multiple definition|cannot find -l")
 _NOT_THE_SOURCES_FAULT = re.compile(r"Killed|died due to signal|[Oo]ut of memory|No space left|internal compiler error")
 _LINES_AFTER_ERROR = 12
@@ -67,10 +67,11 @@ def header_options() -> list[str]:
 
 def for_emulator(words: Sequence[str]) -> list[str]:
     """A user's options for nvcc, aimed at the oldest GPU that they name, or the nearest that the emulator can be."""
-    named = [o.removeprefix(options.TARGET) for o in options.parse(words)[1] if o.startswith(options.TARGET)]
+    flags = options.parse(words)[1]
+    named = [o.removeprefix(options.TARGET) for o in flags if o.startswith(options.TARGET)]
     target = named[0] if named else "80"
     target = str(min(int(target), options.LAST_EMULATED)) if target.isdecimal() else target
-    return [*options.without(words, _OVERRIDDEN), f"{options.TARGET}{target}"]
+    return [*options.without(words, _OVERRIDDEN), *options.register_cap(flags), f"{options.TARGET}{target}"]
 
 
 def nvcc(words: Sequence[str]) -> list[str]:

@@ -4,10 +4,11 @@ import math
 from dataclasses import replace
 
 from notebook_harness.cuda import sampling
+from notebook_harness.cuda.compile import registers
 from notebook_harness.cuda.emulator import replays, walks
 from notebook_harness.cuda.emulator.loading import Mode, load
 from notebook_harness.cuda.faults import Fault, KernelError
-from notebook_harness.cuda.launch import Launch
+from notebook_harness.cuda.launch import ALWAYS_FIT, Launch
 from notebook_harness.cuda.sampling import Sample
 from notebook_harness.cuda.session import LaunchRecord, Session
 
@@ -29,9 +30,12 @@ _ORDER = (
 
 def run(launch: Launch, session: Session, record: LaunchRecord, sample: Sample | None = None) -> None:
     """Fills in the record, and raises `KernelError` for any fault. With a `sample`, only those blocks run."""
+    # A real GPU counts the registers of its own build.
+    may_not_fit = math.prod(launch.block) > ALWAYS_FIT and record.device == "emulator"
+    taken = registers.count(launch.kernel) if may_not_fit else 0
     launch = replace(launch, kernel=launch.kernel.for_emulator or launch.kernel)
     loaded = load(launch.kernel, Mode.METERED if session.counters else Mode.PLAIN)
-    warnings = loaded.check_limits(launch)
+    warnings = launch.check_limits(loaded.needs._replace(registers=taken))
     far: list[Fault] = []
     if not sample and session.sampled and sampling.is_huge(launch):
         sample, far = sampling.of_huge(launch), walks.follow(launch, loaded, session, record)

@@ -21,7 +21,6 @@ from notebook_harness.cuda.emulator import jit, order, printing, scheduler, stat
 from notebook_harness.cuda.emulator.counting import read_meters
 from notebook_harness.cuda.emulator.program import Findings, Program
 from notebook_harness.cuda.emulator.state import C
-from notebook_harness.cuda.faults import Fault
 from notebook_harness.cuda.launch import Launch, Needs
 from notebook_harness.cuda.sampling import Sample
 from notebook_harness.cuda.session import Approximation, Session
@@ -160,9 +159,6 @@ class Loaded:
             region = self._regions[static.allocation] = Buffer(name, host, static.size, static.space != "const")
             entry = _enter(self._template, static.allocation, region, _SPACES[static.space])
             entry.offset, entry.expects_writes = static.offset, static.space == "global"
-
-    def check_limits(self, launch: Launch) -> list[Fault]:
-        return launch.check_limits(self.needs)
 
     def run(
         self,

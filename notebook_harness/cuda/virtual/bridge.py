@@ -50,6 +50,7 @@ class Code(enum.IntEnum):
     INVALID_HANDLE = 400
     NOT_FOUND = 500
     ILLEGAL_ADDRESS = 700
+    OUT_OF_RESOURCES = 701
     ASSERT = 710
     MISALIGNED_ADDRESS = 716
     LAUNCH_FAILURE = 719
@@ -206,6 +207,8 @@ def _code_of(raised: BaseException) -> int:
         return next((_FATAL[fault.kind] for fault in raised.faults if fault.kind in _FATAL), 0)
     if "at once" in first.headline:
         return Code.COOPERATIVE_TOO_LARGE
+    if "registers each" in first.headline:
+        return Code.OUT_OF_RESOURCES
     is_shape = re.search(r": (grid\.[xyz]|block\.|a block has)", first.headline) and call.host != Host.PYCUDA
     return Code.INVALID_CONFIGURATION if is_shape else Code.INVALID_VALUE
 

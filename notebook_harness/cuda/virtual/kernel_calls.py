@@ -124,7 +124,7 @@ def attributes_of(function: Function) -> dict[str, int]:
     """In the order that the driver numbers them."""
     needs, capability = launches.needs_of(function), function.kernel.capability or 80
     return {
-        "maxThreadsPerBlock": needs.max_threads,
+        "maxThreadsPerBlock": launches.largest_block(function),
         "sharedSizeBytes": needs.static_shared,
         "constSizeBytes": 0,
         "localSizeBytes": 0,

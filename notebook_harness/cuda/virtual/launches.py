@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from notebook_harness.cuda import sampling, session, variables
 from notebook_harness.cuda.arguments import Arguments
+from notebook_harness.cuda.compile import registers
 from notebook_harness.cuda.compile.signature import short_name
 from notebook_harness.cuda.emulator import device
 from notebook_harness.cuda.emulator.loading import Mode, load
@@ -23,13 +24,17 @@ def needs_of(function: Function) -> Needs:
     return load(function.kernel, Mode.PLAIN).needs
 
 
+def largest_block(function: Function) -> int:
+    return needs_of(function)._replace(registers=registers.count(function.kernel)).largest_block
+
+
 def most_dynamic_shared(function: Function) -> int:
     return PLAIN_SHARED - needs_of(function).static_shared if function.opted_in is None else function.opted_in
 
 
 def blocks_per_multiprocessor(function: Function, threads: int, shared: int) -> int:
     needs = needs_of(function)
-    if threads > needs.max_threads or shared > most_dynamic_shared(function):
+    if threads > largest_block(function) or shared > most_dynamic_shared(function):
         return 0
     launch = Launch(function.kernel, (1, 1, 1), (threads, 1, 1), shared, _NO_ARGUMENTS)
     return launch.resident_blocks(needs.static_shared) // properties.CAPACITY.multiprocessors

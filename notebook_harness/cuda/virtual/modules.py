@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from notebook_harness.cuda import variables
-from notebook_harness.cuda.compile import ready_made, signature
+from notebook_harness.cuda.compile import options, ready_made, signature
 from notebook_harness.cuda.compile.ptx import aligned
 from notebook_harness.cuda.compile.slicing import Slicer
 from notebook_harness.cuda.compile.source import Compiled
@@ -36,7 +36,8 @@ class Module:
         self._ptx, in_snippets = snippets.in_ptx(ptx)
         self._texts = ready_made.sources(self._ptx) | in_snippets | (texts or {}) or {"PTX": ptx}
         #: Kernels share their variables if their texts and options are equal. Each load has its own.
-        self._options, self._unit = (f"module {next(_numbers)}",), unit
+        self._options = (f"module {next(_numbers)}", *options.register_cap(unit.options if unit else ()))
+        self._unit = unit
         #: Of the files that its library was built from.
         self.stamps: Sequence[Stamp] = ()
         self._functions: dict[str, Function] = {}
