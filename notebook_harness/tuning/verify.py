@@ -1,6 +1,5 @@
 """Whether a configuration's outputs are right, for the precision that it works in. The budget is another matter."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -12,7 +11,7 @@ from notebook_harness.core.inputs import Input
 from notebook_harness.core.layer import Layer
 from notebook_harness.core.spec import Spec
 from notebook_harness.cuda import poison, session
-from notebook_harness.judging import bounds, columns
+from notebook_harness.judging import bounds, columns, excuses
 from notebook_harness.judging.compare import Compared, compare
 from notebook_harness.judging.copies import Copies
 from notebook_harness.judging.effort import QUICK_BUT_MEASURED
@@ -20,10 +19,10 @@ from notebook_harness.judging.point import Point
 from notebook_harness.numerics import floats, patterns
 from notebook_harness.numerics.floats import EPS32, EPS64, PRECISIONS, is_float
 from notebook_harness.numerics.tolerance import Arrays
+from notebook_harness.tuning.half_sums import keeps_a_sum_in_16_bits
 from notebook_harness.tuning.measurement import Measurement, Verdict
 from notebook_harness.tuning.plan import Plan, is_array, is_unwritten
 
-_HALF_SUM = re.compile(r"^\s*\{?\s*(?:add|sub|fma|atom|red)\.[\w.]*?f16|mma\.\S*?(?:row|col)\.f16\.", re.MULTILINE)
 #: An array with no more distinct values than this, among its first so many, counts as tied.
 _TIED_VALUES, _TIE_WINDOW = 4, 1000
 
@@ -36,7 +35,7 @@ class Rounding:
     dtypes: tuple[str, ...]
     #: The coarsest arithmetic among those and `precision=`.
     coarsest: str
-    #: Whether it adds in 16 bits: a parameter names such a type for no argument, or the compiled code does so.
+    #: Whether it sums in 16 bits: a parameter names such a type for no argument, or the compiled code does so.
     narrow_sums: bool
 
     @classmethod
@@ -45,7 +44,7 @@ class Rounding:
         declared = [p.dtype for p in compiled.parameters if p.dtype in floats.FLOAT_TYPES and not p.pointer]
         dtypes = tuple(sorted({*plan.dtypes.values(), *plan.inner_dtypes, *declared} & set(floats.FLOAT_TYPES)))
         coarsest = max(filter(None, (*dtypes, plan.precision)), key=PRECISIONS.__getitem__, default="float32")
-        narrow = any(PRECISIONS[dtype] > EPS32 for dtype in plan.inner_dtypes) or bool(_HALF_SUM.search(compiled.ptx))
+        narrow = any(PRECISIONS[dtype] > EPS32 for dtype in plan.inner_dtypes) or keeps_a_sum_in_16_bits(compiled.ptx)
         return cls(dtypes, coarsest, narrow and PRECISIONS[coarsest] > EPS32)
 
 
@@ -107,10 +106,12 @@ def _judge(plan: Plan, name: str, got: np.ndarray, expected: np.ndarray) -> Meas
     rounding = Rounding.of(plan)
     point = _point(plan, rounding, name, got, expected)
     compared = compare(got, expected, bounds.bound(point, "output"))
+    gap = ""
     if not rounding.narrow_sums:
         compared = columns.with_small_columns(point, "output", compared, _nearby)
     elif not compared.ok:
         compared = compare(got, expected, bounds.with_narrow_sums(point, "output"))
+        gap = f"small errors in {name}, which needs the excuse of {excuses.NARROW_SUMS.name}"
     point.forget()
     if not compared.ok:
         return _failed(name, compared)
@@ -119,7 +120,7 @@ def _judge(plan: Plan, name: str, got: np.ndarray, expected: np.ndarray) -> Meas
     elif compared.record.is_blind:
         why = "the error that its precision allows would accept all zeros"
     else:
-        return Measurement(Verdict.OK, sensitivity=compared.record.sensitivity)
+        return Measurement(Verdict.OK, gap, sensitivity=compared.record.sensitivity)
     return Measurement(Verdict.INCOMPLETE, f"{name} can't be verified: {why}", why)
 
 
