@@ -125,3 +125,12 @@ def test_the_vision_study_writes_its_notebook(root, tmp_path):
     subprocess.run(command, check=True, timeout=600)
     page = (tmp_path / "study.html").read_text()
     assert "convnext-atto" in page and "image/png" in page
+
+
+def test_a_backend_that_is_wrong_only_on_large_values():
+    result = compiled(nh.from_torch(lambda x: torch.sigmoid(x)), rewriting(overflowing), inputs=[("batch", 16)])
+    assert result.status == "failed" and result.headline.endswith("scale100"), result
+
+
+def overflowing(x):
+    return x.exp() / (1 + x.exp())

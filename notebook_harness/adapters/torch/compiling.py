@@ -19,6 +19,7 @@ from notebook_harness.core.layer import Layer
 from notebook_harness.core.result import Finding, Result, Status, Table
 from notebook_harness.core.runner import attempt
 from notebook_harness.core.spec import Spec
+from notebook_harness.core.values import follows_the_case
 from notebook_harness.errors import IncompleteError, UsageError
 from notebook_harness.judging import columns, domain
 from notebook_harness.judging.backward import backward_at
@@ -27,7 +28,7 @@ from notebook_harness.judging.bounds import bound, keeping_ties
 from notebook_harness.judging.compare import Compared, compare
 from notebook_harness.judging.effort import QUICK, QUICK_BUT_MEASURED
 from notebook_harness.judging.messages import counted, describe_exception, spoken
-from notebook_harness.judging.point import Point
+from notebook_harness.judging.point import Point, same_shapes
 from notebook_harness.judging.results import ResultBuilder
 from notebook_harness.judging.validation import Validation
 from notebook_harness.numerics.floats import finite, identical, rms, wide
@@ -48,6 +49,8 @@ class _Compiled:
 
     points: list[Point]
     setting: Setting
+    #: Of the first one's shapes, so they need no compiling, but with other kinds of values.
+    extremes: list[Point] = field(default_factory=list)
     compared: list[tuple[Point, Compared]] = field(default_factory=list)
     #: Seconds of the first call, by phase.
     first_calls: dict[str, float] = field(default_factory=dict)
@@ -78,6 +81,9 @@ class _Compiled:
                 )
             if finding:
                 return finding
+        for point in self.extremes:
+            if finding := self._judge(point, runner.forward(point.arrays), point.outputs, point.finest.outputs):
+                return replace(finding, headline=f"{finding.headline}, on {point.case}")
         return None
 
     def _timed(self, phase: str, call: Callable[..., Any], *arguments: Any) -> Any:
@@ -148,7 +154,7 @@ class _Compiled:
 
     def parts(self) -> Iterator[tuple[str, "_Compiled"]]:
         found, outer = [], self.points[0].spec
-        for point in self.points:
+        for point in (*self.points, *self.extremes):
             layer, inputs, keywords = point.runner.prepare(point.arrays)
             found.append({part.name: part for part in layer.parts(*inputs, **keywords)})
         for name, part in found[0].items():
@@ -216,6 +222,20 @@ def _series(point: Point) -> list[Point]:
     return [point, *(other for other in others if attempt(lambda one: one.outputs, other))]
 
 
+def _extremes(validation: Validation, point: Point) -> list[Point]:
+    """Those on which eager is right, so that a difference is the compiler's."""
+    kinds = ("negative", "scale10" if "16" in point.case.dtype else "scale100")
+    drawn = any(map(follows_the_case, point.spec.arguments.values()))
+    found = [replace(validation.point(replace(point.case, values=kind)), effort=QUICK) for kind in kinds if drawn]
+    return [
+        one
+        for one in found
+        if domain.is_usable(one)
+        and same_shapes(attempt(lambda one: one.outputs, one), point.outputs)
+        and all(compare(y, one.finest.outputs[name], bound(one, name)).ok for name, y in one.outputs.items())
+    ]
+
+
 def _invariance(first: Arrays, other: Arrays) -> str:
     """How far the samples that two batches share differ."""
     gaps = []
@@ -266,7 +286,7 @@ def examine(validation: Validation) -> Result:
     points = _first_of_each_dtype(validation)
     for point, setting in ((point, setting) for point in points.values() for setting in settings):
         label = f"{setting}, {point.case.dtype}" if len(points) > 1 else str(setting)
-        run = _Compiled(_series(point), setting)
+        run = _Compiled(_series(point), setting, _extremes(validation, point))
         finding = _outcome(run, functools.partial(tables.add, run, label))
         tables.breaks |= dict.fromkeys(run.breaks)
         for where, compared in run.compared:
