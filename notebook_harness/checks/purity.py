@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from notebook_harness.core import sweep, values
+from notebook_harness.core.case import Case
 from notebook_harness.core.result import Result
 from notebook_harness.core.runner import Runner, attempt, snapshot, upstream_for, weight_name
 from notebook_harness.judging import bounds, domain
@@ -84,7 +85,10 @@ class _Memory:
 
     def __init__(self, a: Point, builder: ResultBuilder) -> None:
         self.a, self.builder = a, builder
-        self.running = a.runner.source.running_state()
+        self.others = (
+            sweep.extremes(a.spec, a.case, builder.validation.affordable_sizes(a.case)) if a.effort.thorough else []
+        )
+        self.running = _without_tables(a, a.runner.source.running_state(), self.others)
         self.runner = a.runner.remembering(self.running)
         backward = backward_at(a)
         self.upstream = backward.upstream if a.effort.thorough and backward.targets else {}
@@ -215,9 +219,53 @@ class _Memory:
         return True
 
     def _forgets_other_cases(self, first: Arrays) -> bool:
-        validation = self.builder.validation
-        for case in sweep.extremes(self.a.spec, self.a.case, validation.affordable_sizes(self.a.case)):
-            attempt(self.runner.forward, values.draw_inputs(self.a.spec, case))
-            if not self._same(self.a, self.runner.forward(self.a.arrays), first, f"changes after a call on {case}"):
+        """In both directions, since a table that the first call builds suits that call alone."""
+        a, swept = self.a, {point.case.id: point for point in self.builder.validation.points}
+        for case in self.others:
+            other = swept.get(case.id) or self.builder.validation.point(case)
+            used, unused = attempt(self.runner.forward, other.inputs), attempt(lambda one: one.outputs, other)
+            if not self._same(a, self.runner.forward(a.arrays), first, f"changes after a call on {case}"):
+                return False
+            if unused and not self._is_as_when_unused(other, used):
                 return False
         return True
+
+    def _is_as_when_unused(self, other: Point, used: Arrays) -> bool:
+        change = f"on {other.case} depends on the calls before"
+        if not used:
+            self.builder.add(self.a, f"it runs on {other.case}, but raises there after calls on other sizes")
+        return bool(used) and all(
+            identical(used.get(name, y), y)
+            or self.builder.compare(
+                self.a.with_inputs(other.inputs),
+                spoken(name),
+                used[name],
+                y,
+                bounds.unmeasured(other, y),
+                "an unused copy gives",
+                f"{{subject}} {change}",
+            )
+            for name, y in other.outputs.items()
+        )
+
+
+def _without_tables(a: Point, running: set[str], others: list[Case]) -> set[str]:
+    """A part's state is a table, and so a cache, if it follows the inputs' sizes but neither their values nor the
+    number of calls."""
+
+    def after(case: Case, *purposes: str) -> dict[str, np.ndarray]:
+        runner = a.runner.remembering(())
+        for purpose in purposes:
+            attempt(runner.forward, values.draw_inputs(a.spec, case, purpose))
+        return {name: array for name, array in runner.layer.named_state().items() if name in running}
+
+    def parts_that_differ(first: Arrays, second: Arrays) -> set[str]:
+        return {name.rpartition(".")[0] for name, x in first.items() if not identical(x, second.get(name, x))}
+
+    tables, states = {name.rpartition(".")[0] for name in running}, list[Arrays]()
+    for case in (replace(a.case, values="normal"), *others):
+        if tables and others:
+            states.append(after(case, "first"))
+            tables -= parts_that_differ(states[-1], after(case, "second", "third"))
+    tables &= set[str]().union(*(parts_that_differ(state, states[0]) for state in states))
+    return {name for name in running if name.rpartition(".")[0] not in tables}
