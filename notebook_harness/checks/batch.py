@@ -8,6 +8,7 @@ import numpy as np
 
 from notebook_harness.core import randomness, values
 from notebook_harness.core.inputs import BATCH
+from notebook_harness.core.layer import Refusal
 from notebook_harness.core.result import Finding, Result, Status
 from notebook_harness.core.runner import ContractError, attempt, raised_by_layer
 from notebook_harness.cuda import session
@@ -307,6 +308,9 @@ class _Batch:
             try:
                 results = self._run(self.batching.taken(self.point.arrays, rows), rows)
             except Exception as error:
+                if raised_by_layer(error) and self._refuses_only_these_sizes(error, len(rows)):
+                    self.builder.excuse(excuses.REFUSED, self.point.case)
+                    return
                 if not (self.batching.opaque and raised_by_layer(error)):
                     raise
                 self.builder.unverified.append(
@@ -327,6 +331,11 @@ class _Batch:
             self.builder.compare(
                 self.point, subject, self.whole[name], totals[name], limit, "the parts add up to", headline
             )
+
+    def _refuses_only_these_sizes(self, error: BaseException, batch: int) -> bool:
+        """As a group norm does a single value. One that takes no batch of that size has squeezed its axis away."""
+        is_deliberate = self.point.spec.subject.refusal(error) == Refusal.DELIBERATE
+        return is_deliberate and any(p.case.sizes.get(BATCH) == batch for p in self.builder.validation.points)
 
     def _cuts(self) -> Iterator[tuple[int, ...]]:
         if self.size > 2 and self.point.effort.thorough:

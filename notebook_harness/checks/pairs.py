@@ -11,12 +11,12 @@ from notebook_harness.core.pairs import Pair
 from notebook_harness.core.result import Result, Table
 from notebook_harness.judging import columns, excuses, stored
 from notebook_harness.judging.bounds import bound, unmeasured
-from notebook_harness.judging.compare import EXACT, compare
+from notebook_harness.judging.compare import EXACT, Bound, compare
 from notebook_harness.judging.messages import counted, spoken
 from notebook_harness.judging.point import Point
 from notebook_harness.judging.results import ResultBuilder
 from notebook_harness.judging.validation import Validation
-from notebook_harness.numerics.floats import epsilon, identical, is_float, is_quantised, wide
+from notebook_harness.numerics.floats import EPS32, epsilon, identical, is_float, is_quantised, wide
 
 _PAIRS_SHOWN = 5
 _STORES = "the pair stores"
@@ -64,7 +64,7 @@ def _judge(pair: Pair, point: Point, builder: ResultBuilder) -> None:
     for (name, got), given in zip(point.outputs.items(), pair.outputs, strict=True):
         expected = as_array(given)
         if pair.rtol is None and pair.atol is None:
-            limit = stored.with_its_rounding(bound(point, name).times(2), expected) if is_float(got.dtype) else EXACT
+            limit = _float_bound(point, name, expected) if is_float(got.dtype) else EXACT
             if is_quantised(got.dtype) and _is_unrounded(expected, got):  # only the layer has rounded to 8 bits
                 limit = bound(point, name) if is_float(got.dtype) else unmeasured(point, expected).mapped(_plus_a_half)
             if stored.half_a_digit(expected):
@@ -85,6 +85,23 @@ def _judge(pair: Pair, point: Point, builder: ResultBuilder) -> None:
             partial(_nearby, point, name, expected),
         )
         builder.keep(point, columns.with_small_columns(point, name, compared, nearby), _STORES)
+
+
+def _float_bound(point: Point, name: str, expected: np.ndarray) -> Bound:
+    """People type inputs that lie on a threshold. So in full precision, a jump counts only where rounding is seen to
+    cross one: between the layer and its float64 copy, or between the pair and an independent reference."""
+    limit = stored.with_its_rounding(bound(point, name).times(2), expected)
+    strict, sides = limit.without(excuses.JUMP), [(point.outputs[name], point.float64_copy or point.reference)]
+    sides += [(expected, point.reference)] if point.has_independent_reference else []
+    if point.arithmetic.eps > EPS32 or any(
+        y.shape != expected.shape for y in (point.outputs[name], point.finest.outputs[name])
+    ):
+        return limit
+    return (
+        strict
+        if all(compare(y, form.outputs[name], strict).ok for y, form in sides if form and name in form.outputs)
+        else limit
+    )
 
 
 def _plus_a_half(allowed: np.ndarray) -> np.ndarray:

@@ -238,6 +238,14 @@ class Layer:
         """The names of those that its framework's operators give in a call."""
         return set()
 
+    def normalises_single_values(self, *inputs: Any, **keywords: Any) -> bool:
+        """Whether a call takes one of its framework's norms over a single value."""
+        return False
+
+    def with_exact_norms(self) -> AbstractContextManager[object]:
+        """A block in which such a norm gives its bias, with no rounding."""
+        return nullcontext()
+
     def saturation_causes(self, dtype: str) -> Mapping[str, Callable[[], AbstractContextManager[object]]]:
         """What its framework's operators do on saturated values, in words, each with a block in which they don't."""
         return {}

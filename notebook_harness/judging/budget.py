@@ -49,6 +49,15 @@ def check_fits(spec: Spec, cases: list[Case]) -> None:
             )
 
 
+def check_inputs_fit(spec: Spec, case: Case) -> None:
+    """For a model, whose weights are taken a layer at a time."""
+    if (needed := _BYTES_PER_INPUT * (elements := elements_of(spec, case.sizes))) > (room := _memory()):
+        raise UsageError(
+            f"{elements:,} input elements need about {needed / 2**30:,.1f} GiB of memory, and there are "
+            f"{room / 2**30:.1f}. Give smaller shapes."
+        )
+
+
 def _memory() -> int:
     limits = [psutil.virtual_memory().total]
     if hasattr(psutil, "RLIMIT_AS") and (allowed := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) > 0:

@@ -91,8 +91,7 @@ def dropped(point: Point, is_plainest: bool) -> Dropped | None:
     """The plainest case gets no excuse for an epsilon, so that a fault that is everywhere can't pass for one."""
     case, asked_for = point.case, point.case.values == "example" or not _has_examples(point)
     if (reason := outside(point)) and (point.has_independent_reference or not is_nan_at_this_size(point)):
-        # A layer's own copy gives NaN wherever the layer does, which says nothing of where it should.
-        unexplained = not point.has_independent_reference and case.values == "normal" and "finite" in reason
+        unexplained = case.values == "normal" and "finite" in reason
         return Dropped(case, reason, is_a_gap=asked_for and (unexplained or point.reference_error is not None))
     if (error := _own_error(point)) and point.spec.subject.refusal(error) != Refusal.NONE:
         return Dropped(case, _first_line(error), excuses.REFUSED, asked_for)

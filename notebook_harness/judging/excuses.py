@@ -59,7 +59,7 @@ SELF_MEASURED = Excuse(
 )
 NARROW_SUMS = Excuse(
     "16-bit sums",
-    "a gradient is one of the sums that torch keeps in half precision",
+    "torch keeps a gradient's sum in half precision, or a tuned kernel its own",
     "the derived bound for such sums; never for a backward of your own",
 )
 KINK = Excuse(
@@ -75,7 +75,7 @@ SURROGATE = Excuse(
 NOT_FINITE = Excuse(
     "not finite",
     "the reference's outputs or gradient are not finite, or the right gradient nearly overflows",
-    "the elements of that gradient that are not finite",
+    "non-finite elements of the gradient; beside infinite outputs, only those that feed one",
 )
 REFUSED = Excuse(
     "refused",

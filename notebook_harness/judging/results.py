@@ -276,6 +276,14 @@ class ResultBuilder:
         if (gaps := [one for one in dropped if one.is_a_gap]) and len(gaps) > (count := len(self.validation.points)):
             lost = f"only {count} of {count + len(gaps)} cases could be judged"
             return f"{lost}: on {gaps[0].case}, {gaps[0].reason}\n  {_NARROW}"
+        # One size has many kinds of values, which would outvote all the other sizes.
+        unanswered = [one for one in gaps if not one.excuse and not one.case.variant]
+        for name in self.validation.spec.size_names if unanswered else ():
+            judged = {point.case.sizes[name] for point in self.validation.points if not point.case.variant}
+            missed = {one.case.sizes[name]: one for one in reversed(unanswered) if one.case.sizes[name] not in judged}
+            if len(missed) > len(judged):
+                lost, first = f"only {len(judged)} of {len(judged) + len(missed)} sizes of {name}", missed[min(missed)]
+                return f"{lost} could be judged: on {first.case}, {first.reason}\n  {_NARROW}"
         return ""
 
     def _too_little(self, any_held: bool) -> str:

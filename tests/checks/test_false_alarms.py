@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 import notebook_harness as nh
-from tests.checks.test_wrong_passes import FEATURES, ROWS, module
+from tests.checks.test_wrong_passes import FEATURES, ROWS, module, status
 from tests.faults import right_layers
 
 
@@ -141,3 +141,38 @@ def test_a_bias_before_a_batch_norm_that_sums_on_two_threads(seed):
 def test_a_saturated_gate_on_large_values(seed):
     case = "batch=4,float32,scale100"
     nh.validate(nn.GLU(), [("batch", 12)], seed=seed, case=case, checks="differential").raise_for_failures()
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: nn.GroupNorm(4, 4), ("batch", 4, "n")),
+        (lambda: nn.Sequential(nn.Linear(8, 1), nn.LayerNorm(1), nn.Linear(1, 8)), ("batch", 8)),
+    ],
+)
+def test_a_stock_norm_of_a_single_value(make, shape):
+    torch.manual_seed(0)
+    report = nh.validate(make(), [shape], dims={"n": [1, 3]} if "n" in shape else {})
+    assert report.ok and any("single value" in used.cause for used in report["differential"].excused), report
+
+
+def test_a_norm_of_a_single_value_excuses_nothing_beside_it():
+    layer = module(lambda self, x: self.norm(x[:, :1]) + x * x.detach(), norm=nn.LayerNorm(1))
+    assert status(layer, FEATURES, "differential") == "failed"
+
+
+def test_a_squeezed_batch_of_one_is_no_refusal():
+    layer = module(lambda self, x: self.norm(x.squeeze()), norm=nn.BatchNorm1d(6)).eval()
+    assert status(layer, [("batch", 6, 1)], "batch") == "crashed"
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_router_that_renormalises_its_one_choice(seed):
+    def forward(self, x):
+        share, expert = (x @ self.weight.T).float().softmax(-1).topk(1)
+        return (share / share.sum(-1, keepdim=True)).to(x.dtype), expert
+
+    torch.manual_seed(0)
+    router = module(forward, weight=nn.Parameter(0.02 * torch.randn(8, 24)))
+    report = nh.validate_model(router, [torch.randn(12, 24)], checks="differential", seed=seed)
+    assert report["differential"].status != "failed" and not report.limits, report

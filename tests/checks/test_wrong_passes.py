@@ -325,3 +325,65 @@ def test_a_fault_that_is_gone_at_a_second_look_gets_no_second_opinion():
         return x * (2 if is_new else 1)
 
     assert status(nh.from_torch(layer), FEATURES, "reference", reference=lambda x: x) == "failed"
+
+
+@pytest.mark.parametrize("guarded", [False, True])
+def test_a_masked_logit_excuses_no_nan_in_another_elements_gradient(guarded):
+    def logits(x):
+        power = torch.where(x > -1, (x + 1).clamp(min=0) ** 2.5 if guarded else (x + 1) ** 2.5, 0.0)
+        return power.masked_fill(torch.arange(16) == 0, -torch.inf)
+
+    assert status(nh.from_torch(logits), FEATURES, "differential") == ("passed" if guarded else "failed")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(("on_the_kink", "expected"), [(0.5, "passed"), (1000, "failed")])
+def test_a_kink_that_half_precision_hits_by_chance(dtype, on_the_kink, expected):
+    def backward(grad, x):
+        return (grad * np.where(x == 1, on_the_kink, x > 1)).astype(x.dtype)
+
+    assert status(nh.Function(lambda x: np.maximum(x, 1), backward), ROWS, "differential", dtypes=dtype) == expected
+
+
+@pytest.mark.parametrize(("factor", "expected"), [(1, "passed"), (0, "failed"), (-1, "failed")])
+def test_a_steady_error_in_bfloat16_is_not_taken_for_cancelling_terms(factor, expected):
+    def forward(x):
+        return special.softmax(x.astype(np.float64), -1).astype(x.dtype)
+
+    def backward(grad, x):
+        y, grad = forward(x.astype(np.float64)), grad.astype(np.float64)
+        slip = np.where((x > 6) & (x.itemsize == 2), factor, 1)
+        return (slip * y * (grad - (grad * y).sum(-1, keepdims=True))).astype(x.dtype)
+
+    assert status(nh.Function(forward, backward), FEATURES, "differential", dtypes="bfloat16") == expected
+
+
+@pytest.mark.parametrize("answer", [lambda x: x * np.nan, lambda x: x.reshape(len(x), 19)])
+def test_a_reference_with_no_answer_for_most_sizes_gives_no_pass(answer):
+    def reference(x):
+        return np.tanh(x if x.shape[-1] <= 19 else answer(x))
+
+    assert status(lambda x: np.tanh(x) * (x.shape[-1] <= 32), ROWS, "reference", reference=reference) == "incomplete"
+    assert status(np.tanh, ROWS, "reference", reference=reference, dims={"n": range(1, 20)}) == "passed"
+
+
+@pytest.mark.parametrize(("dim", "expected"), [(1, "passed"), (2, "crashed")])
+def test_a_wrong_dim_is_no_refusal_of_a_size(dim, expected):
+    layer = module(lambda self, x: x.tanh() if x.shape[-1] <= 32 else functional.softmax(x, dim))
+    assert status(layer, ROWS, "reference") == expected
+
+
+@pytest.mark.parametrize(("test", "expected"), [(torch.ge, "passed"), (torch.gt, "failed")])
+def test_a_stored_pair_on_a_threshold(test, expected):
+    pair = np.float32([[0.3, 0.75, 0.9, -1]]), np.float32([[0, 0.75, 0.9, 0]])
+    assert status(nh.from_torch(lambda x: x * test(x, 0.75)), ROWS, "pairs", pairs=[pair]) == expected
+
+
+def test_a_quantiser_with_its_own_forward_is_no_stock_quirk():
+    class Backwards(torch.ao.quantization.FakeQuantize):
+        def forward(self, x):
+            y = super().forward(x)
+            return y.detach() - 3 * (x - x.detach()) if self.fake_quant_enabled[0] else y
+
+    assert status(Backwards(), [(4, 8)], "differential") == "failed"
+    assert status(torch.ao.quantization.FakeQuantize(), [(4, 8)], "differential") == "passed"

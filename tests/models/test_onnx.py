@@ -274,3 +274,11 @@ def test_a_runtime_that_ignores_an_attribute_gets_no_benefit_of_the_doubt(
     monkeypatch.setattr(adapter, "session", faulty)
     result = nh.validate_model(*one_node(tmp_path, kind, (2, 3, 8), [], **attributes), checks="reference")["reference"]
     assert (result.status, result.part) == ("failed", "y"), result
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_nan_is_blamed_on_the_node_where_it_began_unless_it_is_masked(tmp_path, masked):
+    masking = [node("IsNaN", "root", "lost"), node("Where", "lost h root", "slot")]
+    path = write(tmp_path, node("Sqrt", "h", "root"), *(masking if masked else [node("Neg", "root", "slot")]))
+    result = nh.validate_model(path, checks="reference")["reference"]
+    assert (result.status, result.part) == (("passed", None) if masked else ("failed", "root")), result

@@ -19,6 +19,7 @@ from notebook_harness.adapters.torch.graphs import (
     leaves_of_custom_functions,
     seeded,
 )
+from notebook_harness.adapters.torch.norms import ExactOnSingleValues
 from notebook_harness.adapters.torch.tensors import Loan, saving_rounded, tensors_in, to_array, to_tensor
 from notebook_harness.adapters.torch.watching import CallWatch, OverflowWatch, TypeWatch
 from notebook_harness.core import nests
@@ -140,7 +141,7 @@ class Autograd(Layer):
 
     def autocast_type(self, *inputs: Any, **keywords: Any) -> str | None:
         seen: set[str | None] = set()
-        self._watched((inputs, keywords), CallWatch(seen.add))
+        self._watched((inputs, keywords), CallWatch(lambda name, _: seen.add(name)))
         return max(filter(None, seen), key=epsilon, default=None)
 
     def under_autocast(self, dtype: str) -> Self:
@@ -163,6 +164,13 @@ class Autograd(Layer):
     def float_types(self, *inputs: Any, **keywords: Any) -> set[str]:
         self._watched((inputs, keywords), watch := TypeWatch())
         return watch.seen
+
+    def normalises_single_values(self, *inputs: Any, **keywords: Any) -> bool:
+        self._watched((inputs, keywords), watch := ExactOnSingleValues())
+        return watch.has_seen_one
+
+    def with_exact_norms(self) -> AbstractContextManager[object]:
+        return ExactOnSingleValues()
 
     def saturation_causes(self, dtype: str) -> Mapping[str, Callable[[], AbstractContextManager[object]]]:
         return saturation.causes(dtype)

@@ -244,7 +244,9 @@ class TorchModule(Autograd):
     def reset(self, state: Mapping[str, np.ndarray], seed: int) -> None:
         self._seed = int(seed)
         for name, (registry, key, shape) in self._slots.items():
-            if name in state and name in self._buffers and getattr(registry.get(key), "shape", shape) == shape:
+            if name not in state or name not in self._buffers:
+                continue
+            if getattr(registry.get(key), "shape", shape) == shape or name in quirks.observers_buffers(self._module):
                 buffer = registry[key] = self._buffers[name]
                 buffer.data = modules.like(buffer, to_tensor(state[name]))
 

@@ -10,13 +10,14 @@ import torch
 
 from notebook_harness.adapters.torch.layer import ModuleCall
 from notebook_harness.adapters.torch.modules import duplicate
-from notebook_harness.adapters.torch.recording import Arguments, Call, RecordingError, record
+from notebook_harness.adapters.torch.recording import Arguments, Call, RecordingError, as_it_ran, record
 from notebook_harness.adapters.torch.tensors import to_array, to_tensor
 from notebook_harness.core import sweep, values
 from notebook_harness.core.inputs import Input, as_array
 from notebook_harness.core.spec import Spec, input_name
 from notebook_harness.errors import UsageError
 from notebook_harness.judging.batch_axes import Batching, find_axes, resized
+from notebook_harness.judging.budget import check_inputs_fit
 from notebook_harness.judging.messages import describe_exception
 
 _HUGE = 2**22
@@ -46,7 +47,8 @@ def as_arguments(model: torch.nn.Module, inputs: Any, seed: int = 0) -> Argument
     given: dict[Any, Any] = dict(inputs) if isinstance(inputs, Mapping) else dict(enumerate(inputs))
     if given and all(isinstance(item, Input) or _is_shape(item) for item in given.values()):
         spec = Spec(model, inputs, seed=seed)
-        given = dict(zip(given, values.draw_inputs(spec, sweep.plainest(spec)).values(), strict=True))
+        check_inputs_fit(spec, case := sweep.plainest(spec))
+        given = dict(zip(given, values.draw_inputs(spec, case).values(), strict=True))
     items = [_as_tensor(item, model) if isinstance(item, np.ndarray) else item for item in given.values()]
     found = (
         Arguments((), dict(zip(given, items, strict=True))) if isinstance(inputs, Mapping) else Arguments((*items,), {})
@@ -92,8 +94,8 @@ class RecordedModel:
     """Raises RecordingError if the model doesn't run."""
 
     def __init__(self, model: torch.nn.Module, arguments: Arguments, seed: int, batch_axis: Any, batched: bool) -> None:
-        self.model, self.arguments, self.seed = model, arguments, seed
         self.root = record(model, arguments.passed_to, seed)
+        self.model, self.arguments, self.seed = as_it_ran(model, self.root), arguments, seed
         # A first pass warms caches, so each call keeps the better of two times.
         again = {call.name: call.seconds for call in record(model, arguments.passed_to, seed, deepest=-1).family()}
         watched = {call.name: call for call in record(model, arguments.passed_to, seed, -1, watched=True).family()}
@@ -101,6 +103,7 @@ class RecordedModel:
             call.seconds = min(call.seconds, again.get(call.name, call.seconds))
             seen = watched.get(call.name)
             call.uses_torch, call.autocast_types = (seen.uses_torch, seen.autocast_types) if seen else (True, set())
+            call.weights_used = seen.weights_used if seen else set()
         self.calls = [call for call in self.root.family() if not call.arguments or call.arguments.tensors]
         self._batch_axes = self._input_axes(batch_axis) if batched else {}
         self.batch_size = next((arguments.tensors[n].shape[axis] for n, axis in self._batch_axes.items()), 0)
@@ -181,7 +184,7 @@ class RecordedModel:
 
     def layer(self, call: Call) -> ModuleCall:
         """Of each part's weights, whose gradients its own call covers, only the smallest is judged again, and that
-        only if it isn't huge or nothing else is left."""
+        only if it isn't huge or nothing else is left. So is any that the block's own code uses, as a tied one is."""
         assert call.arguments is not None
         module, covered = self.module(call), set()
         for child in call.children:
@@ -193,6 +196,7 @@ class RecordedModel:
         if call.children and any(p.numel() <= _HUGE for p in rest):
             own = set(map(id, module.parameters(recurse=False)))
             covered |= {id(p) for p in rest if p.numel() > _HUGE and id(p) not in own}
+        covered -= {id(self.model.get_parameter(name)) for name in call.weights_used}
         left_out = [name for name, parameter in module.named_parameters() if id(parameter) in covered]
         return ModuleCall(module, call.arguments, self.model.training, left_out)
 

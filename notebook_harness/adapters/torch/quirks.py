@@ -49,8 +49,12 @@ def _is_a(part: nn.Module, name: str) -> bool:
     return any(name in kind.__name__ and kind.__module__.startswith("torch.") for kind in kinds)
 
 
+def _has_torchs_forward(part: nn.Module) -> bool:
+    return str(getattr(part.forward, "__module__", "")).startswith("torch.")
+
+
 def _is_stock_dropout(part: nn.Module) -> bool:
-    return isinstance(part, nn.modules.dropout._DropoutNd) and part.forward.__module__ == nn.modules.dropout.__name__
+    return isinstance(part, nn.modules.dropout._DropoutNd) and _has_torchs_forward(part)
 
 
 def _setting(name: str, value: object) -> Callable[[Any], None]:
@@ -86,7 +90,7 @@ TABLE = (
         Quirk("an embedding's scale_grad_by_freq divides the gradient by counts"),
     ),
     _Row(
-        lambda part, _: _is_a(part, "FakeQuantize") and bool(part.fake_quant_enabled[0]),
+        lambda part, _: _is_a(part, "FakeQuantize") and _has_torchs_forward(part) and bool(part.fake_quant_enabled[0]),
         ("batch", "differential"),
         lambda part: (part.disable_fake_quant(), part.disable_observer()),
         Quirk("fake quantisation takes its scale from the whole batch, and passes gradients straight through"),
@@ -140,17 +144,21 @@ def padding_rows(module: nn.Module) -> dict[str, np.ndarray]:
 
 def running_buffers(module: nn.Module) -> set[str]:
     """Those that a call may change by design: saved ones in training mode, and a quantiser's in any mode."""
-    observing = tuple(
-        f"{path}." if path else ""
-        for path, part in module.named_modules()
-        if _is_a(part, "FakeQuantize") or _is_a(part, "Observer")
-    )
-    return {
-        full
+    return observers_buffers(module) | {
+        f"{path}.{name}" if path else name
         for path, part in module.named_modules()
         for name in part._buffers
-        for full in [f"{path}.{name}" if path else name]
-        if (part.training and name not in part._non_persistent_buffers_set) or full.startswith(observing)
+        if part.training and name not in part._non_persistent_buffers_set
+    }
+
+
+def observers_buffers(module: nn.Module) -> set[str]:
+    """A quantiser's. They take their size from the first call, and nothing else in the module depends on it."""
+    return {
+        name
+        for path, part in module.named_modules()
+        if _is_a(part, "FakeQuantize") or _is_a(part, "Observer")
+        for name, _ in part.named_buffers(path)
     }
 
 

@@ -94,6 +94,10 @@ class Call:
     uses_torch: bool = False
     #: The dtypes in which autocast made it compute. Again, only if `watched`.
     autocast_types: set[str] = field(default_factory=set)
+    #: The weights that its own code computed with, by their names in the model. Again, only if `watched`.
+    weights_used: set[str] = field(default_factory=set)
+    #: For the model's own call: the dtype of each weight once it has returned.
+    weight_types: dict[str, torch.dtype] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -132,6 +136,7 @@ class RecordingError(Exception):
 class _Recorder:
     def __init__(self, model: torch.nn.Module, deepest: float) -> None:
         self.modules, self.deepest = list(model.modules()), deepest
+        self._weights = {id(weight): name for name, weight in model.named_parameters()}
         self.calls: list[Call] = []
         self.open: list[tuple[Call, float]] = []
         self._counts: Counter[str] = Counter()
@@ -157,9 +162,10 @@ class _Recorder:
         self._overhead += now - start
         self.open.append((call, now - self._overhead))
 
-    def saw_a_use_of_torch(self, autocast_type: str | None) -> None:
+    def saw_a_use_of_torch(self, autocast_type: str | None, operands: list[torch.Tensor]) -> None:
         for call, _ in self.open[-1:]:
             call.uses_torch = True
+            call.weights_used |= {self._weights[id(x)] for x in operands if id(x) in self._weights}
         for call, _ in self.open if autocast_type else ():
             call.autocast_types.add(str(autocast_type))
 
@@ -212,4 +218,13 @@ def record_in_place(
             raise RecordingError(recorder.open[-1][0] if recorder.open else Call("", 1, None, None)) from error
     for call in recorder.calls[0].family() if recorder.calls else ():
         call.children = [child for child in call.children if child.finished]
-    return recorder.calls[0] if recorder.calls else Call("", 1, None, None)
+    root = recorder.calls[0] if recorder.calls else Call("", 1, None, None)
+    root.weight_types = {name: weight.dtype for name, weight in twin.named_parameters()}
+    return root
+
+
+def as_it_ran(model: torch.nn.Module, root: Call) -> torch.nn.Module:
+    """A forward pass may cast a part, as a router does its classifier to float32. That part is then called so."""
+    weights = {name: weight for name, weight in model.named_parameters() if name in root.weight_types}
+    cast = {id(w): w.detach().to(dtype) for n, w in weights.items() if (dtype := root.weight_types[n]) != w.dtype}
+    return duplicate(model, cast) if cast else model

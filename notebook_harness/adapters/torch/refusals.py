@@ -30,7 +30,9 @@ def refusal(error: BaseException) -> Refusal:
     if all(any(map(file.is_relative_to, _LIBRARIES)) for file in files):
         return Refusal.DELIBERATE
     if files[-1].is_relative_to(_TORCH / "nn"):
-        return Refusal.DELIBERATE if explicit else Refusal.BY_A_PART
+        # A table refuses an index with an IndexError. Elsewhere that is a wrong `dim`, which no size explains.
+        is_of_a_size = isinstance(error, RuntimeError | ValueError) or frames[-1].f_code.co_name.startswith("embedding")
+        return Refusal.DELIBERATE if explicit else Refusal.BY_A_PART if is_of_a_size else Refusal.NONE
     checked = isinstance(error, RuntimeError | ValueError) and _is_own_check(trace)
     return Refusal.DELIBERATE if explicit or checked else Refusal.NONE
 

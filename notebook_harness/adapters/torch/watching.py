@@ -20,16 +20,17 @@ _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "convolution")
 
 
 class CallWatch(TorchFunctionMode):
-    """Tells `seen` of each use of torch, with the name of autocast's dtype if it computed in that."""
+    """Tells `seen` of each use of torch: the name of autocast's dtype if it computed in that, and its operands."""
 
-    def __init__(self, seen: Callable[[str | None], object]) -> None:
+    def __init__(self, seen: Callable[[str | None, list[torch.Tensor]], object]) -> None:
         super().__init__()
         self._seen = seen
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
-        cast = (str(y.dtype).removeprefix("torch.") for _, y in tensors_by_path(result) if _is_autocast(y))
-        self._seen(next(cast, None))
+        results = [y for _, y in tensors_by_path(result)]
+        cast = (str(y.dtype).removeprefix("torch.") for y in results if _is_autocast(y))
+        self._seen(next(cast, None), [x for _, x in tensors_by_path((args, kwargs))] if results else [])
         return result
 
 

@@ -15,7 +15,7 @@ from notebook_harness.judging.bounds.outputs import TYPICAL_DRAWS, TYPICAL_ELEME
 from notebook_harness.judging.compare import Bound, Refinement
 from notebook_harness.judging.point import Evaluation, Point
 from notebook_harness.numerics import tolerance
-from notebook_harness.numerics.floats import finite, ordinary, peak, rms, scale_of, wide
+from notebook_harness.numerics.floats import EPS32, finite, ordinary, peak, rms, scale_of, wide
 from notebook_harness.numerics.tolerance import ROUNDINGS, Arithmetic
 
 #: Inputs with a smaller rms saturate nothing that standard-normal ones don't.
@@ -179,8 +179,11 @@ def cancelling_terms(backward: Backward, target: str, arithmetic: Arithmetic) ->
         growth *= scale * (1.0 if target in point.inputs else scale)
     elif growth <= JUMP_MARGIN**2:
         # The gradient's own size covers so mild a growth, unless all of it cancels, as for the norm of one element.
-        vanishes = backward.finer and peak(backward.finer.gradients[target]) < _VANISHED * backward.once(_largest_term)
-        return cancellation(backward, target, 0.0, arithmetic) * by_norm if vanishes else 0.0
+        left = peak(backward.finer.gradients[target]) if backward.finer else math.inf
+        term = backward.once(_largest_term)
+        if left < ROUNDINGS**2 * EPS32 * term * scale:  # as for v / v: then one term's rounding is all there is
+            by_norm = max(by_norm, 1 / min(uses or 1, 1))
+        return cancellation(backward, target, 0.0, arithmetic) * by_norm if left < _VANISHED * term else 0.0
     return ROUNDINGS * arithmetic.factor * arithmetic.eps * terms * growth
 
 

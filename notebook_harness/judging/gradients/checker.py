@@ -19,7 +19,7 @@ from notebook_harness.judging.gradients import directions, kinks, misses, surrog
 from notebook_harness.judging.gradients.misses import Miss
 from notebook_harness.judging.gradients.probes import Probe, Prober
 from notebook_harness.judging.gradients.readings import Reader, Reading, least_error
-from notebook_harness.judging.point import Point
+from notebook_harness.judging.point import Point, same_shapes
 from notebook_harness.judging.results import ResultBuilder
 from notebook_harness.numerics.floats import EPS32, all_finite, finite, largest, norm, wide
 from notebook_harness.numerics.tolerance import Arrays
@@ -28,7 +28,7 @@ from notebook_harness.numerics.tolerance import Arrays
 HEADROOM = 16
 #: A one-sided probe counts only if it would show a fault of this relative size.
 _SHARP_GLANCE = 1e-3
-_PLOTTED = 4
+_PLOTTED, _TRACED = 4, 8
 _SURROGATE_GIVES = "the reference's backward, which is a surrogate, gives"
 _FINER_GIVES = "the float64 backward, which matches finite differences, gives"
 
@@ -71,7 +71,10 @@ class GradientChecker:
         else:
             for target in targets:
                 self._directly(target)
-        for target in filter(self._on_kinks.__contains__, targets if self._may_sit_on_kinks else ()):
+        # Half precision has so few values that drawn ones hit a kink too.
+        for target in filter(
+            self._on_kinks.__contains__, targets if self._may_sit_on_kinks or "16" in point.case.dtype else ()
+        ):
             if target not in self._surrogates:
                 self._between_the_slopes(target)
 
@@ -90,11 +93,11 @@ class GradientChecker:
 
     def _may_be_infinite(self, target: str, broken: np.ndarray) -> bool:
         point, prober = self.point, self.prober
-        if not all_finite(prober.y):
+        if np.isnan(prober.y).any() or self._reach_infinite_outputs(target, broken):
             return True
         if point.has_independent_reference and point.reference and point.reference.runner.source.has_backward():
             theirs = point.reference.runner.gradients(point.reference.arrays, self.backward.upstream).get(target)
-            if theirs is not None and not all_finite(theirs):
+            if theirs is not None and not (broken := broken & np.isfinite(wide(theirs))).any():
                 return True
         along = prober.direction(target, point.case.rng("overflow")) * broken
         slope = prober.slope({target: along})
@@ -102,6 +105,18 @@ class GradientChecker:
             norm(prober.upstream * slope.value)
             > prober.spreads[target] * largest(self.backward.gradients[target].dtype) / HEADROOM
         )
+
+    def _reach_infinite_outputs(self, target: str, broken: np.ndarray) -> bool:
+        """A NaN in each, or in each of a few, turns such an output of the reference to NaN. A masked logit stays."""
+        form, infinite = self.prober.form, np.isinf(self.prober.y)
+        for index in (
+            self.point.case.rng("broken").permutation(np.flatnonzero(broken))[:_TRACED] if infinite.any() else ()
+        ):
+            (x := form.arrays[target].copy()).flat[index] = np.nan
+            outputs = form.at({**form.arrays, target: x})
+            if same_shapes(outputs, form.outputs) and not np.isnan(self.prober.flat(outputs)[infinite]).any():
+                return False
+        return bool(infinite.any())
 
     def _through_the_finer(self, finer: Reader, group: list[str]) -> None:
         failed = self._probe(finer, group)

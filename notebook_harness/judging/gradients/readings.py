@@ -213,7 +213,8 @@ class Reader:
             measured = effective_epsilon(
                 function, runner.worth_nudging(arrays), gradients, backward.point.case.rng("eps")
             )
-            known[key] = measured == EPS64 and bool(backward.finer or not self.is_finer)
+            is_telling = any(g.any() for g in gradients.values())  # terms may cancel to zero in any arithmetic
+            known[key] = measured == EPS64 and is_telling and bool(backward.finer or not self.is_finer)
         return self._in_float64 and known[self.is_finer, *weights_key(point.case)]
 
     def _is_steady(self, probe: Probe, reading: Reading) -> bool:

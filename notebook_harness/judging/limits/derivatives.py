@@ -96,7 +96,7 @@ class _Derivatives:
         terms += [wide(g) * v for g, v in zip(found.upstream, along_upstream.values(), strict=True)]
         got, expected = sum(float(t.sum()) for t in terms), float(weights @ slope.value)
         spread = norm([norm(weights * slope.value), *map(norm, terms)])
-        if abs(got - expected) <= slope.uncertainty(weights) + _TERMS * self.relative * spread:
+        if abs(got - expected) <= slope.uncertainty(weights) + _TERMS * (self.relative * spread + EPS32):
             return ""
         return f"along a random direction it is {got:.6g}, and finite differences of the backward give {expected:.6g}"
 

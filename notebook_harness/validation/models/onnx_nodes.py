@@ -5,7 +5,7 @@ import contextlib
 import copy
 import tempfile
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -40,7 +40,14 @@ from notebook_harness.numerics.floats import epsilon
 from notebook_harness.validation.models import verdict
 from notebook_harness.validation.models.onnx_batch import BatchTrace, refuses_a_larger_batch
 from notebook_harness.validation.models.onnx_opinions import judge_node, node_validation
-from notebook_harness.validation.models.recorded import as_a_part, coarsest, recorded_spec, skipped, validation_of
+from notebook_harness.validation.models.recorded import (
+    as_a_part,
+    coarsest,
+    recorded_spec,
+    skipped,
+    starting_a_nan,
+    validation_of,
+)
 from notebook_harness.validation.models.spec import ModelSpec
 from notebook_harness.validation.running import run_check
 
@@ -135,6 +142,9 @@ class _Walk:
 
     def parts(self) -> list[PartSummary]:
         visited = [(node, self._visit(number, node)) for number, node in enumerate(self.nodes)]
+        if "reference" in self.checks and (first := self._first_nan()) is not None:
+            node, part = visited[first]
+            visited[first] = node, replace(part, results=(starting_a_nan("reference"), *part.results[1:]))
         whole = self._whole_graph()
         # What a node does to the batch is a fault only if it shows in an output that is per sample.
         mixed = any(result.check == "batch" and result.status.is_failure for result in whole.results)
@@ -150,6 +160,18 @@ class _Walk:
             if node.op_type != "Constant"
         ]
         return [whole, *parts]
+
+    def _first_nan(self) -> int | None:
+        """The node at which a NaN in the graph's outputs began. One that is masked on the way is no fault."""
+
+        def with_nan(names: Iterable[str]) -> list[str]:
+            return [name for name in names if is_judged(self.real.get(name)) and np.isnan(self.real[name]).any()]
+
+        writers = {name: n for n, node in enumerate(self.nodes) if node.op_type != "Constant" for name in node.output}
+        found, names = None, [] if with_nan(self.inputs) else self.outputs
+        while spoilt := with_nan(filter(writers.__contains__, names)):
+            names = reads(self.nodes[found := writers[spoilt[0]]])
+        return found
 
     def _name(self, number: int) -> str:
         return str(self.nodes[number].name or f"{self.nodes[number].op_type}_{number}")

@@ -1,6 +1,6 @@
 """A call that was recorded in a model, as a validation of that one point."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,8 +9,10 @@ import numpy as np
 from notebook_harness.core.case import Case
 from notebook_harness.core.inputs import Input
 from notebook_harness.core.layer import Layer
-from notebook_harness.core.result import Result, Status
+from notebook_harness.core.result import Finding, Result, Status
+from notebook_harness.core.runner import attempt
 from notebook_harness.core.spec import Spec
+from notebook_harness.judging.backward import backward_at
 from notebook_harness.judging.batch_axes import Batching
 from notebook_harness.judging.effort import FULL, QUICK, Effort
 from notebook_harness.judging.validation import Recording, Validation
@@ -18,6 +20,8 @@ from notebook_harness.numerics.floats import epsilon, is_float, is_quantised
 
 #: A model has too many layers to give any but the small ones full effort. This is in elements of their arrays.
 SMALL = 2**15
+#: From this size on, a value stands for minus infinity.
+_MASKING = 1e4
 
 
 def is_mask(array: np.ndarray) -> bool:
@@ -49,6 +53,32 @@ def recorded_spec(layer: Layer, inputs: Mapping[str, np.ndarray], dtype: str, **
     return Spec(layer, examples, dtypes=[dtype], case=Case({}, dtype, "example").id, **options)
 
 
+def with_differentiable_settings(spec: Spec) -> Spec:
+    """A temperature takes as few values as a mask does. It is differentiated if the layer gives it a gradient."""
+
+    def moving(names: Collection[str]) -> Spec:
+        items = zip(spec.keywords, spec.arguments.items(), strict=True)
+        return replace(spec, inputs={key: replace(a, grad=True) if name in names else a for key, (name, a) in items})
+
+    if not (settings := [name for name, a in spec.arguments.items() if not a.grad and _is_no_switch(a.example)]):
+        return spec
+    trial = Validation(moving(settings), recording=Recording(QUICK))
+    given = attempt(lambda: backward_at(trial.point(trial.cases[0])).gradients)
+    return moving([name for name in settings if name in given])
+
+
+def _is_no_switch(array: np.ndarray | None) -> bool:
+    if array is None or not (is_float(array.dtype) and array.size):
+        return False
+    return all(0 < abs(value) < _MASKING and abs(value) != 1 for value in (float(array.min()), float(array.max())))
+
+
+def chosen_by_the_layer(layer: Layer, inputs: Mapping[str, np.ndarray], dtype: str) -> tuple[str, ...]:
+    """What goes unverified if a call's outputs are of a coarser type than anything that it was given."""
+    is_coarser = variable(inputs) and epsilon(dtype) > epsilon(coarsest(layer, inputs))
+    return (f"errors finer than {dtype}, which a layer returns for finer inputs",) if is_coarser else ()
+
+
 def validation_of(
     spec: Spec, batching: Batching | None = None, reference_eps: float | None = None, if_small: Effort = FULL
 ) -> Validation:
@@ -71,6 +101,11 @@ def as_a_part(result: Result) -> Result:
     return replace(
         result, comparisons=tuple(worst), findings=findings, tables=(), agreements=(), listings=(), error_map=None
     )
+
+
+def starting_a_nan(check: str) -> Result:
+    headline = "it gives NaN for inputs that hold none, and the model's output has NaN too"
+    return Result(check, Status.FAILED, headline, findings=(Finding(Status.FAILED, headline),))
 
 
 def skipped(check: str, reason: str, unverified: bool = False) -> Result:

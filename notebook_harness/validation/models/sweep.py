@@ -66,10 +66,16 @@ def _swept(
         for key, name in zip(real.spec.keywords, small, strict=True)
     }
     spec = replace(real.spec, inputs=inputs, case=None, dims={BATCH: _BATCHES} if axes else {}, batched=bool(axes))
+    hidden = False
     if not full:
         sizes = dict.fromkeys(spec.size_names, _BATCHES[-1])
         loud = ("scale10" if "16" in real.case.dtype else "scale100",)
-        spec = replace(spec, cases=[Case(sizes, real.case.dtype, values).id for values in (_VALUES if plain else loud)])
+        # Weights that are all zeros, as an adapter's start out, hide what lies behind them.
+        hidden = sweep.plainest(spec).random_weights
+        kinds = (
+            (*_VALUES, *(() if spec.subject.is_stock() else loud)) if plain else ("normal", *loud) if hidden else loud
+        )
+        spec = replace(spec, cases=[Case(sizes, real.case.dtype, values, hidden).id for values in kinds])
     if full and not plain:
         spec = replace(spec, cases=[case.id for case in sweep.cases(spec) if case.values in _BLOCK_VALUES])
     if not any(argument.grad for argument in inputs.values()):  # then the kinds of values are all the same
@@ -84,7 +90,7 @@ def _swept(
     with session.using(log=validation.launches):
         for check in checks:
             one_case = not full and check not in ("reference", "differential")
-            if full or (check != "layout" if plain else check == "reference"):
+            if full or (check != "layout" if plain else check == "reference" or (hidden and check == "differential")):
                 result = run_check(check, validation.narrowed(validation.cases[:1]) if one_case else validation)
                 lines = [line for line in result.message.splitlines() if not line.strip().startswith("rerun:")]
                 found[check] = as_a_part(replace(result, message="\n".join(lines)))

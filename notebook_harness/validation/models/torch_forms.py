@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,10 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from notebook_harness.adapters.torch.known_differences import KnownDifferences
 from notebook_harness.adapters.torch.layer import ModuleCall
 from notebook_harness.adapters.torch.model import as_arguments, checked_model, float_type, misfit, shapes_of
-from notebook_harness.adapters.torch.recording import Call, RecordingError, record
+from notebook_harness.adapters.torch.recording import Call, RecordingError, as_it_ran, record
 from notebook_harness.adapters.torch.tensors import to_array
+from notebook_harness.core.inputs import as_dtype
 from notebook_harness.core.layer import Layer
 from notebook_harness.core.result import Plot, Result, Series, Status, Table
 from notebook_harness.core.runner import Runner
@@ -39,10 +42,12 @@ from notebook_harness.numerics.statistics import absolute_error
 from notebook_harness.validation.models import verdict
 from notebook_harness.validation.models.recorded import (
     as_a_part,
+    chosen_by_the_layer,
     coarsest,
     is_mask,
     recorded_spec,
     skipped,
+    starting_a_nan,
     validation_of,
 )
 
@@ -69,23 +74,28 @@ class _Pair:
 class TwoForms:
     def __init__(self, model: Any, other: Any, inputs: Any, seed: int, precision: str | None, tolerance: float) -> None:
         self.model, self.other = checked_model(model), checked_model(other, "other model")
+        #: Before any forward pass has cast a part, which brings back none of its digits.
+        self.as_given = self.model, self.other
         self.arguments, self.seed = as_arguments(model, inputs, seed), seed
         self.precision, self.tolerance = precision, tolerance
         self.unexercised: list[str] = []
         self.one_sided: list[str] = []
         self.notes: list[str] = []
+        self.coarsened: dict[str, list[str]] = defaultdict(list)
+        self.known = KnownDifferences()
         try:
             self.root = record(self.model, self.arguments.passed_to, seed)
         except RecordingError as error:
             raise misfit(model, self.arguments, error) from error.__cause__
+        self.model = as_it_ran(self.model, self.root)
 
     def description(self) -> str:
-        forms = [f"{type(m).__name__} in {float_type(m) or 'no float type'}" for m in (self.model, self.other)]
+        forms = [f"{type(m).__name__} in {float_type(m) or 'no float type'}" for m in self.as_given]
         text = f"{forms[0]} against {forms[1]}, on inputs of shape {shapes_of(self.arguments.tensors)}"
         return text.replace("torch.", "")
 
     def compared(self, known: str | Mapping[str, str]) -> tuple[Result, tuple[PartSummary, ...]]:
-        mine, theirs = float_type(self.model), float_type(self.other)
+        mine, theirs = map(float_type, self.as_given)
         device = next((p.device for p in self.other.parameters()), None)
         cast = [_cast(x, theirs if theirs and x.dtype == mine else x.dtype).to(device) for x in self.arguments.tensors]
         try:
@@ -94,9 +104,9 @@ class TwoForms:
             cause = "\n  ".join(describe_exception(error.__cause__ or error))
             message = f"the other model raised in {error.call.path or 'its own forward'}: {cause}"
             return Result(CHECK, Status.CRASHED, message, error.call.path or None), ()
-        twins = {call.name: call for call in other_root.family()}
+        self.other, twins = as_it_ran(self.other, other_root), {call.name: call for call in other_root.family()}
         calls = [call for call in _in_order_of_return(self.root) if call.outputs]
-        pairs = {call: self._pair(call, twins[call.name]) for call in calls if call.name in twins}
+        pairs = {call: self._pair(call, twins[call.name], known) for call in calls if call.name in twins}
         in_order = [call for call in self.root.family() if call in pairs]
         parts = [
             PartSummary(
@@ -104,7 +114,7 @@ class TwoForms:
             )
             for c in in_order
         ]
-        parts = verdict.assign_blame(parts, {CHECK: known})
+        parts = verdict.assign_blame(parts, {CHECK: known}, [c.path for c in pairs if self.known.covers(twins[c.name])])
         pairs |= {
             call: replace(pairs[call], result=part.results[0]) for call, part in zip(in_order, parts, strict=True)
         }
@@ -120,7 +130,7 @@ class TwoForms:
         kinds = dict.fromkeys(type(model.get_submodule(call.path)).__name__ for model in (self.model, self.other))
         return " → ".join(kinds) + (f", call {call.number}" if call.number > 1 else "")
 
-    def _pair(self, call: Call, twin: Call) -> _Pair:
+    def _pair(self, call: Call, twin: Call, known: str | Mapping[str, str]) -> _Pair:
         shared = _shared_outputs(call, twin)
         if len(shared) < max(len(call.outputs), len(twin.outputs)):
             self.one_sided.append(call.name or "the whole model")
@@ -136,12 +146,18 @@ class TwoForms:
             return _Pair(call, skipped(CHECK, why), np.nan, accumulated)
         assert call.arguments and twin.arguments
         mine = ModuleCall(self.model.get_submodule(call.path), call.arguments, self.model.training)
-        theirs = ModuleCall(self.other.get_submodule(twin.path), twin.arguments, self.other.training)
+        theirs = ModuleCall(self.known.taken_out(self.other, twin), twin.arguments, self.other.training)
         dtypes = [
-            coarsest(layer, given, *(y.dtype for y in found))
-            for layer, given, found in zip((mine, theirs), inputs, sides, strict=True)
+            coarsest(layer, given, *(y.dtype for y in found), *_weight_types(stored.get_submodule(call.path)))
+            for layer, given, found, stored in zip((mine, theirs), inputs, sides, self.as_given, strict=True)
         ]
-        result, own = self._judge((mine, theirs), inputs, dtypes, shared)
+        result, own, gaps = self._judge((mine, theirs), inputs, dtypes, shared)
+        if result.status == Status.FAILED and verdict.known_reason(known, call.path, self._kind(call)) is not None:
+            self.known.add(twin, gaps if len(gaps) == len(shared) else None)
+        if self._starts_a_nan(call) and not result.status.is_failure:
+            result = starting_a_nan(CHECK)
+        for gap in chosen_by_the_layer(theirs, inputs[1], dtypes[1]) if dtypes[0] != dtypes[1] else ():
+            self.coarsened[gap].append(call.name or "the whole model")
         if not call.children and (changed := _changed_weights(mine, theirs)):
             if result.status.is_failure:
                 result = replace(result, message=f"{result.message}\n  the two sides differ in: {changed}")
@@ -149,13 +165,24 @@ class TwoForms:
                 self.unexercised.append(f"{call.path or 'the model'} ({changed})")
         return _Pair(call, result, own, accumulated)
 
+    def _starts_a_nan(self, call: Call) -> bool:
+        """Two sides that are NaN alike agree on nothing."""
+        given = call.arguments.tensors if call.arguments else []
+        return [any(x.isnan().any() for x in side) for side in (self.root.outputs, given, call.outputs)] == [
+            True,
+            False,
+            True,
+        ]
+
     def _judge(
         self, layers: tuple[Layer, Layer], inputs: _Inputs, dtypes: list[str], shared: dict[int, int]
-    ) -> tuple[Result, float]:
-        """The first side is the point, and its bound is the coarser side's. Also gives the pair's own error."""
+    ) -> tuple[Result, float, dict[int, np.ndarray]]:
+        """The first side is the point, and its bound is the coarser side's. Also gives the pair's own error and,
+        after a miss, what each of the other side's outputs lacks."""
         options = {"precision": self.precision, "tolerance": self.tolerance, "seed": self.seed}
         validation = validation_of(recorded_spec(layers[0], inputs[0], max(dtypes, key=epsilon), **options))
         point, builder, own = validation.point(validation.cases[0]), ResultBuilder(validation, CHECK), np.nan
+        gaps: dict[int, np.ndarray] = {}
         with builder.catching(point):
             other = recorded_spec(layers[1], inputs[1], dtypes[1], **options)
             runner, given = (
@@ -187,8 +214,11 @@ class TwoForms:
                 if dtypes[0] == dtypes[1]:
                     compared = columns.with_small_columns(point, name, compared, functools.partial(both, name))
                 builder.keep(point, compared, _FIRST_GIVES)
+            for number, (theirs, expected) in zip(shared.values(), pairs.values(), strict=True):
+                if builder.findings and theirs.shape == expected.shape:
+                    gaps[number] = ordinary(wide(expected) - wide(theirs))
         point.forget()
-        return as_a_part(builder.conclude(f"own error {own:.2g}", zeros_count=True)), own
+        return as_a_part(builder.conclude(f"own error {own:.2g}", zeros_count=True)), own, gaps
 
     def _note_other_choices(self, call: Call, mine: list[np.ndarray], theirs: list[np.ndarray]) -> None:
         """Each side has run from the model's inputs, so these may follow from rounding anywhere before."""
@@ -203,7 +233,7 @@ class TwoForms:
                 and a.ndim
                 and (moved := (np.sort(a) != np.sort(b)).any(-1)).any()
             ):
-                dtype = str(float_type(self.other)).removeprefix("torch.")
+                dtype = str(float_type(self.as_given[1])).removeprefix("torch.")
                 self.notes.append(
                     f"In {call.name}, {moved.sum()} of {counted(moved.size, 'token')} go to another expert in {dtype}."
                 )
@@ -215,6 +245,12 @@ class TwoForms:
             "layers that could not be judged on their own": unjudged,
             "outputs that only one side gives": self.one_sided,
             "weights that differ, but too little to show on these inputs": self.unexercised,
+            "blocks' own faults, behind a known difference that could not be taken out": [
+                pair.call.name or "the whole model"
+                for pair in pairs
+                if pair.result.status == Status.XFAILED and (pair.result.part or "") != pair.call.path
+            ],
+            **self.coarsened,
         }
         rows = [(str(depth), *self._cells(pair)) for depth, pair in enumerate(pairs, 1)]
         result = Result(
@@ -264,6 +300,10 @@ class TwoForms:
         inside = pair.result.status.is_failure and (pair.result.part or "") != pair.call.path
         status = f"fails through {pair.result.part}" if inside else str(pair.result.status)
         return pair.call.name or "the whole model", self._kind(pair.call), *figures, status
+
+
+def _weight_types(module: torch.nn.Module) -> list[np.dtype]:
+    return [as_dtype(dtype) for dtype in {p.dtype for p in module.parameters() if p.is_floating_point()}]
 
 
 def _in_order_of_return(call: Call) -> Iterator[Call]:

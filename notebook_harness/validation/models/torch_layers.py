@@ -10,7 +10,7 @@ from notebook_harness.adapters.torch.model import RecordedModel, as_arguments, c
 from notebook_harness.adapters.torch.recording import Arguments, Call, RecordingError
 from notebook_harness.adapters.torch.tensors import to_array
 from notebook_harness.core.inputs import Input
-from notebook_harness.core.result import Finding, Result, Status
+from notebook_harness.core.result import Result, Status
 from notebook_harness.core.spec import Spec, UnderAutocast
 from notebook_harness.core.summary import PartSummary, Summary
 from notebook_harness.cuda import session
@@ -25,11 +25,14 @@ from notebook_harness.validation.models import verdict
 from notebook_harness.validation.models.recorded import (
     SMALL,
     as_a_part,
+    chosen_by_the_layer,
     coarsest,
     is_mask,
     recorded_spec,
     skipped,
+    starting_a_nan,
     validation_of,
+    with_differentiable_settings,
 )
 from notebook_harness.validation.models.spec import ModelSpec
 from notebook_harness.validation.models.sweep import Sweeps, joined
@@ -37,7 +40,6 @@ from notebook_harness.validation.progress_line import ProgressLine
 from notebook_harness.validation.running import run_check
 from notebook_harness.validation.validate import run
 
-_NAN = "it gives NaN for inputs that hold none, and the model's output has NaN too"
 #: The model's verdict says these once, or has no use for them.
 _SAID_OF_THE_MODEL = ("formula:", "gradients: none", "serialization: anything outside")
 _ONLY_WIRES = "it only hands tensors from part to part; those, and the block round it, are judged"
@@ -232,6 +234,8 @@ class _Inspection:
         if self.spec.precision is None and call.autocast_types - {dtype}:
             options["precision"] = UnderAutocast(max(call.autocast_types, key=epsilon))
         spec = recorded_spec(layer, inputs, dtype, batched=isinstance(batching, Batching), **options)
+        with session.using(log=[]):
+            spec = with_differentiable_settings(spec)
         known = EPS64 if self._is_large(call) and call.parent in self.exact else None
         if isinstance(batching, Batching):
             return validation_of(spec, batching, known), None
@@ -257,15 +261,17 @@ class _Inspection:
         if check == "layout" or (check == "gpu" and not (validation.points and validation.launches)):
             return None
         if check == "reference" and self._starts_a_nan(call):
-            return Result(check, Status.FAILED, _NAN, findings=(Finding(Status.FAILED, _NAN),))
+            return starting_a_nan(check)
         arrays = (*call.inputs, *map(to_array, call.outputs)) if check == "reference" else ()
         if arrays and not any(is_float(array.dtype) for array in arrays):
             return skipped(check, "it does no float arithmetic")
         with progress.listening(progress.Listener()):  # a crash journal would take this result for the model's
             result = as_a_part(run_check(check, validation))
-        return replace(
-            result, unverified=tuple(gap for gap in result.unverified if not gap.startswith(_SAID_OF_THE_MODEL))
-        )
+        gaps = [gap for gap in result.unverified if not gap.startswith(_SAID_OF_THE_MODEL)]
+        if check == "reference" and call.arguments and not call.autocast_types:
+            inputs = dict(zip(call.arguments.by_name, map(to_array, call.arguments.tensors), strict=True))
+            gaps += chosen_by_the_layer(validation.spec.subject, inputs, validation.cases[0].dtype)
+        return replace(result, unverified=tuple(gaps))
 
     def _starts_a_nan(self, call: Call) -> bool:
         """A NaN inside a model may be masked later. One that reaches the output is blamed on where it began."""

@@ -3,7 +3,7 @@
 import fnmatch
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from notebook_harness.core.result import Excused, Result, Status
@@ -22,32 +22,43 @@ def label(part: PartSummary) -> str:
     return f"{part.name} ({part.kind})" if part.name else f"{part.kind} itself"
 
 
-def assign_blame(parts: Sequence[PartSummary], expect: Expected) -> list[PartSummary]:
-    """`parts` come in the order of their calls, each before its own. A bad result's `part` then names its cause."""
+def assign_blame(
+    parts: Sequence[PartSummary], expect: Expected, without_known: Collection[str] = ()
+) -> list[PartSummary]:
+    """`parts` come in the order of their calls, each before its own. A bad result's `part` then names its cause.
+
+    Those named in `without_known` were judged with their parts' known failures taken out, which then excuse nothing.
+    """
     done: list[PartSummary] = []
     for part in reversed(parts):
         inner = list(itertools.takewhile(lambda other: other.depth > part.depth, reversed(done)))  # noqa: B023
-        done.append(replace(part, results=tuple(_blamed(result, part, inner, expect) for result in part.results)))
+        bad = [r for other in inner for r in other.results if r.status in _WORST_FIRST]
+        bad = [r for r in bad if r.status != Status.XFAILED or part.name not in without_known]
+        done.append(replace(part, results=tuple(_blamed(result, part, bad, expect) for result in part.results)))
     return done[::-1]
 
 
-def _blamed(result: Result, part: PartSummary, inner: list[PartSummary], expect: Expected) -> Result:
+def _blamed(result: Result, part: PartSummary, bad: list[Result], expect: Expected) -> Result:
+    """`bad` are the results of the parts within it."""
     if not result.status.is_failure:
         return result
-    bad = [r for other in inner for r in other.results if r.status in _WORST_FIRST]
-    # A part that overwrites or remembers something can break its parent in any way.
-    causes = [r for r in bad if r.check == result.check] or [r for r in bad if r.check == "purity"]
-    if causes:
+    # A part that overwrites or remembers something can break its parent in any way. It excuses that check alone.
+    impure = [r for r in bad if r.check == "purity" and r.status != Status.XFAILED]
+    if causes := [r for r in bad if r.check == result.check] or impure:
         cause = min(causes, key=lambda r: r.status == Status.XFAILED)
-        return replace(
-            result, part=cause.part, status=cause.status if cause.status == Status.XFAILED else result.status
-        )
-    known = expect.get(result.check, {})
-    for pattern, reason in ({"*": known} if isinstance(known, str) else known).items():
-        names = (part.name, part.kind.partition(",")[0])
-        if result.status == Status.FAILED and any(fnmatch.fnmatchcase(name, pattern) for name in names):
-            result = replace(result, status=Status.XFAILED, message=f"known: {reason}\n{result.message}")
+        if cause.status != Status.XFAILED:
+            return replace(result, part=cause.part)
+        gap = f"{result.check}: a block's own faults, behind a known failure of its part"
+        return replace(result, part=cause.part, status=Status.XFAILED, unverified=(*result.unverified, gap))
+    reason = known_reason(expect.get(result.check, {}), part.name, part.kind)
+    if result.status == Status.FAILED and reason is not None:
+        result = replace(result, status=Status.XFAILED, message=f"known: {reason}\n{result.message}")
     return replace(result, part=result.part or part.name or None)
+
+
+def known_reason(known: str | Mapping[str, str], name: str, kind: str) -> str | None:
+    reasons, names = {"*": known} if isinstance(known, str) else known, (name, kind.partition(",")[0])
+    return next((why for pattern, why in reasons.items() if any(fnmatch.fnmatchcase(n, pattern) for n in names)), None)
 
 
 def conclude(check: str, parts: Sequence[PartSummary], spec: ModelSpec, target: str, noun: str = "layer") -> Result:
