@@ -90,6 +90,8 @@ class _Memory:
         )
         self.running = _without_tables(a, a.runner.source.running_state(), self.others)
         self.runner = a.runner.remembering(self.running)
+        #: The points of `others`, with what the used copy gave on each.
+        self.later_calls: list[tuple[Point, Arrays]] = []
         backward = backward_at(a)
         self.upstream = backward.upstream if a.effort.thorough and backward.targets else {}
 
@@ -116,6 +118,7 @@ class _Memory:
         if a.effort.thorough:
             steps.append(lambda: self._forgets_other_cases(first))
             steps.append(lambda: self._same(a, first, a.outputs, "is not what the very first call gave"))
+            steps.append(lambda: all(self._is_as_when_unused(*call) for call in self.later_calls))
         else:
             steps.append(self._keeps_its_weights)
         return all(step() for step in steps)
@@ -219,18 +222,18 @@ class _Memory:
         return True
 
     def _forgets_other_cases(self, first: Arrays) -> bool:
-        """In both directions, since a table that the first call builds suits that call alone."""
         a, swept = self.a, {point.case.id: point for point in self.builder.validation.points}
         for case in self.others:
             other = swept.get(case.id) or self.builder.validation.point(case)
-            used, unused = attempt(self.runner.forward, other.inputs), attempt(lambda one: one.outputs, other)
+            self.later_calls.append((other, attempt(self.runner.forward, other.inputs)))
             if not self._same(a, self.runner.forward(a.arrays), first, f"changes after a call on {case}"):
-                return False
-            if unused and not self._is_as_when_unused(other, used):
                 return False
         return True
 
     def _is_as_when_unused(self, other: Point, used: Arrays) -> bool:
+        """A table that the first call builds suits that call alone."""
+        if not attempt(lambda: other.outputs):
+            return True
         change = f"on {other.case} depends on the calls before"
         if not used:
             self.builder.add(self.a, f"it runs on {other.case}, but raises there after calls on other sizes")

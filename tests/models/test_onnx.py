@@ -280,5 +280,7 @@ def test_a_runtime_that_ignores_an_attribute_gets_no_benefit_of_the_doubt(
 def test_a_nan_is_blamed_on_the_node_where_it_began_unless_it_is_masked(tmp_path, masked):
     masking = [node("IsNaN", "root", "lost"), node("Where", "lost h root", "slot")]
     path = write(tmp_path, node("Sqrt", "h", "root"), *(masking if masked else [node("Neg", "root", "slot")]))
-    result = nh.validate_model(path, checks="reference")["reference"]
+    result = nh.validate_model(path, EXAMPLE, checks="reference")["reference"]
     assert (result.status, result.part) == (("passed", None) if masked else ("failed", "root")), result
+    drawn = nh.validate_model(path, checks="reference")
+    assert not drawn.failures and any("NaN on drawn inputs (root)" in gap for gap in drawn.unverified) != masked

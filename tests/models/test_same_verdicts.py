@@ -89,11 +89,11 @@ def test_a_parts_known_impurity_excuses_no_other_check_of_its_block(mixes):
     assert [result.check for result in report.failures] == (["batch"] if mixes else [])
 
 
-def test_two_forms_that_are_nan_alike_are_not_ok():
+def test_two_forms_that_are_nan_alike_say_so():
     model = nn.Sequential(nn.Tanh(), nn.Linear(3, 3), nn.Tanh())
     model[1].weight.data[0, 0] = torch.nan
-    result = nh.compare(model, copy.deepcopy(model).half(), [torch.randn(2, 3)])["compare"]
-    assert (result.status, result.part) == ("failed", "1")
+    report = nh.compare(model, copy.deepcopy(model).half(), [torch.randn(2, 3)])
+    assert any("NaN in the first model, from: 1" in gap for gap in report["compare"].unverified), report
 
 
 def test_a_router_that_casts_its_own_classifier():

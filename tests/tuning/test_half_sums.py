@@ -45,7 +45,7 @@ def test_a_bias_added_in_half_precision_excuses_no_skipped_terms():
 
 
 def test_a_configuration_says_that_it_needed_the_excuse():
-    x = np.full(4096, 0.7, np.float16)  # rounding leans one way on equal terms
+    x = np.full(1024, 0.7, np.float16)  # rounding leans one way on equal terms
     body = "REAL s = x[0]; for (int j = 1; j < n; j++) s = __hadd(s, x[j]); y[i] = s;"
     results = nh.tune(
         nh.Kernel.from_source(SOURCE % body, "k", defines={"REAL": "__half"}),

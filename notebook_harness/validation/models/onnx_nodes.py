@@ -144,7 +144,12 @@ class _Walk:
         visited = [(node, self._visit(number, node)) for number, node in enumerate(self.nodes)]
         if "reference" in self.checks and (first := self._first_nan()) is not None:
             node, part = visited[first]
-            visited[first] = node, replace(part, results=(starting_a_nan("reference"), *part.results[1:]))
+            result, *others = part.results
+            if self.spec.inputs is not None or self._with_nan(reads(node)):
+                result = starting_a_nan("reference")
+            else:  # drawn inputs may lie outside the model's domain
+                result = replace(result, unverified=(*result.unverified, "outputs that are NaN on drawn inputs"))
+            visited[first] = node, replace(part, results=(result, *others))
         whole = self._whole_graph()
         # What a node does to the batch is a fault only if it shows in an output that is per sample.
         mixed = any(result.check == "batch" and result.status.is_failure for result in whole.results)
@@ -163,15 +168,14 @@ class _Walk:
 
     def _first_nan(self) -> int | None:
         """The node at which a NaN in the graph's outputs began. One that is masked on the way is no fault."""
-
-        def with_nan(names: Iterable[str]) -> list[str]:
-            return [name for name in names if is_judged(self.real.get(name)) and np.isnan(self.real[name]).any()]
-
         writers = {name: n for n, node in enumerate(self.nodes) if node.op_type != "Constant" for name in node.output}
-        found, names = None, [] if with_nan(self.inputs) else self.outputs
-        while spoilt := with_nan(filter(writers.__contains__, names)):
+        found, names = None, [] if self._with_nan(self.inputs) else self.outputs
+        while spoilt := self._with_nan(filter(writers.__contains__, names)):
             names = reads(self.nodes[found := writers[spoilt[0]]])
         return found
+
+    def _with_nan(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if is_judged(self.real.get(name)) and np.isnan(self.real[name]).any()]
 
     def _name(self, number: int) -> str:
         return str(self.nodes[number].name or f"{self.nodes[number].op_type}_{number}")

@@ -47,7 +47,6 @@ from notebook_harness.validation.models.recorded import (
     is_mask,
     recorded_spec,
     skipped,
-    starting_a_nan,
     validation_of,
 )
 
@@ -81,7 +80,7 @@ class TwoForms:
         self.unexercised: list[str] = []
         self.one_sided: list[str] = []
         self.notes: list[str] = []
-        self.coarsened: dict[str, list[str]] = defaultdict(list)
+        self.gaps: dict[str, list[str]] = defaultdict(list)
         self.known = KnownDifferences()
         try:
             self.root = record(self.model, self.arguments.passed_to, seed)
@@ -154,10 +153,10 @@ class TwoForms:
         result, own, gaps = self._judge((mine, theirs), inputs, dtypes, shared)
         if result.status == Status.FAILED and verdict.known_reason(known, call.path, self._kind(call)) is not None:
             self.known.add(twin, gaps if len(gaps) == len(shared) else None)
-        if self._starts_a_nan(call) and not result.status.is_failure:
-            result = starting_a_nan(CHECK)
+        if self._starts_a_nan(call):
+            self.gaps["outputs that are NaN in the first model, from"].append(call.name or "the whole model")
         for gap in chosen_by_the_layer(theirs, inputs[1], dtypes[1]) if dtypes[0] != dtypes[1] else ():
-            self.coarsened[gap].append(call.name or "the whole model")
+            self.gaps[gap].append(call.name or "the whole model")
         if not call.children and (changed := _changed_weights(mine, theirs)):
             if result.status.is_failure:
                 result = replace(result, message=f"{result.message}\n  the two sides differ in: {changed}")
@@ -166,7 +165,6 @@ class TwoForms:
         return _Pair(call, result, own, accumulated)
 
     def _starts_a_nan(self, call: Call) -> bool:
-        """Two sides that are NaN alike agree on nothing."""
         given = call.arguments.tensors if call.arguments else []
         return [any(x.isnan().any() for x in side) for side in (self.root.outputs, given, call.outputs)] == [
             True,
@@ -250,7 +248,7 @@ class TwoForms:
                 for pair in pairs
                 if pair.result.status == Status.XFAILED and (pair.result.part or "") != pair.call.path
             ],
-            **self.coarsened,
+            **self.gaps,
         }
         rows = [(str(depth), *self._cells(pair)) for depth, pair in enumerate(pairs, 1)]
         result = Result(
