@@ -267,7 +267,9 @@ class TorchModule(Autograd):
         lost = {name: array for name, array in live.items() if name in saved.arrays or name in trainable}
         twin = self.with_arrays({})
         for name, tensor in {**twin._parameters, **twin._buffers}.items():
-            if name in lost:
+            if name in lost and tensor.numel() > _LENT and tensor.dtype in (torch.float32, torch.float64):
+                tensor.data.neg_().add_(1)  # in place, which saves three copies
+            elif name in lost:
                 tensor.data = modules.like(
                     tensor, to_tensor(np.array(np.flip(lost[name]) + np.ones((), lost[name].dtype)))
                 )

@@ -76,7 +76,7 @@ def saving_rounded(step: float) -> AbstractContextManager[None]:
         if by_the_user or tensor.dtype != torch.float64 or tensor.layout != torch.strided or tensor.is_nested:
             return tensor.detach()
         bits = 52 + math.floor(math.log2(step))
-        return ((tensor.detach().view(torch.int64) + (1 << bits - 1)) >> bits << bits).view(torch.float64)
+        return (tensor.detach().view(torch.int64) + (1 << bits - 1)).bitwise_and_(-1 << bits).view(torch.float64)
 
     return torch.autograd.graph.saved_tensors_hooks(rounded, lambda tensor: tensor)
 
