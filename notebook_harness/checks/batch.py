@@ -308,7 +308,7 @@ class _Batch:
             try:
                 results = self._run(self.batching.taken(self.point.arrays, rows), rows)
             except Exception as error:
-                if raised_by_layer(error) and self._refuses_only_these_sizes(error, len(rows)):
+                if raised_by_layer(error) and self._refuses_a_single_value(error):
                     self.builder.excuse(excuses.REFUSED, self.point.case)
                     return
                 if not (self.batching.opaque and raised_by_layer(error)):
@@ -332,10 +332,10 @@ class _Batch:
                 self.point, subject, self.whole[name], totals[name], limit, "the parts add up to", headline
             )
 
-    def _refuses_only_these_sizes(self, error: BaseException, batch: int) -> bool:
-        """As a group norm does a single value. One that takes no batch of that size has squeezed its axis away."""
+    def _refuses_a_single_value(self, error: BaseException) -> bool:
+        """Torch's group norm takes one value for each group from a larger batch, but not from a batch of one."""
         is_deliberate = self.point.spec.subject.refusal(error) == Refusal.DELIBERATE
-        return is_deliberate and any(p.case.sizes.get(BATCH) == batch for p in self.builder.validation.points)
+        return is_deliberate and bool(self.point.runner.ask("normalises_single_values", self.point.arrays))
 
     def _cuts(self) -> Iterator[tuple[int, ...]]:
         if self.size > 2 and self.point.effort.thorough:

@@ -225,7 +225,15 @@ class _Memory:
         a, swept = self.a, {point.case.id: point for point in self.builder.validation.points}
         for case in self.others:
             other = swept.get(case.id) or self.builder.validation.point(case)
-            self.later_calls.append((other, attempt(self.runner.forward, other.inputs)))
+            used = dict(attempt(self.runner.forward, other.inputs))
+            if (
+                used
+                and self.upstream
+                and other.size < a.size
+                and same_shapes(used, attempt(lambda p: p.outputs, other))
+            ):
+                used |= attempt(self.runner.gradients, other.inputs, backward_at(other).upstream)
+            self.later_calls.append((other, used))
             if not self._same(a, self.runner.forward(a.arrays), first, f"changes after a call on {case}"):
                 return False
         return True
@@ -237,24 +245,25 @@ class _Memory:
         change = f"on {other.case} depends on the calls before"
         if not used:
             self.builder.add(self.a, f"it runs on {other.case}, but raises there after calls on other sizes")
+        gradients = attempt(lambda: backward_at(other).gradients) if used.keys() - other.outputs.keys() else {}
         return bool(used) and all(
             identical(used.get(name, y), y)
             or self.builder.compare(
                 self.a.with_inputs(other.inputs),
-                spoken(name),
+                spoken(name, other.arrays),
                 used[name],
                 y,
                 bounds.unmeasured(other, y),
                 "an unused copy gives",
                 f"{{subject}} {change}",
             )
-            for name, y in other.outputs.items()
+            for name, y in {**other.outputs, **gradients}.items()
         )
 
 
 def _without_tables(a: Point, running: set[str], others: list[Case]) -> set[str]:
-    """A part's state is a table, and so a cache, if it follows the inputs' sizes but neither their values nor the
-    number of calls."""
+    """An array is a table, and so a cache, if it follows the inputs' sizes but neither their values nor the number of
+    calls."""
 
     def after(case: Case, *purposes: str) -> dict[str, np.ndarray]:
         runner = a.runner.remembering(())
@@ -262,13 +271,12 @@ def _without_tables(a: Point, running: set[str], others: list[Case]) -> set[str]
             attempt(runner.forward, values.draw_inputs(a.spec, case, purpose))
         return {name: array for name, array in runner.layer.named_state().items() if name in running}
 
-    def parts_that_differ(first: Arrays, second: Arrays) -> set[str]:
-        return {name.rpartition(".")[0] for name, x in first.items() if not identical(x, second.get(name, x))}
+    def differing(first: Arrays, second: Arrays) -> set[str]:
+        return {name for name, x in first.items() if not identical(x, second.get(name, x))}
 
-    tables, states = {name.rpartition(".")[0] for name in running}, list[Arrays]()
+    tables, states = set(running), list[Arrays]()
     for case in (replace(a.case, values="normal"), *others):
         if tables and others:
             states.append(after(case, "first"))
-            tables -= parts_that_differ(states[-1], after(case, "second", "third"))
-    tables &= set[str]().union(*(parts_that_differ(state, states[0]) for state in states))
-    return {name for name in running if name.rpartition(".")[0] not in tables}
+            tables -= differing(states[-1], after(case, "second", "third"))
+    return running - (tables & set[str]().union(*(differing(state, states[0]) for state in states)))

@@ -27,7 +27,9 @@ def load(text: str, content: bytes) -> Saved:
     header = json.loads(text)
     if header["version"] > FORMAT_VERSION:
         raise UsageError(f"this layer was saved in format {header['version']}: upgrade notebook-harness to read it")
-    arrays = {name: np.require(array, requirements="AW") for name, array in safetensors.numpy.load(content).items()}
+    arrays = {
+        name: np.require(array, requirements=("A", "W")) for name, array in safetensors.numpy.load(content).items()
+    }
     return Saved(
         header["settings"], arrays | {name: arrays[name].view(dtype_of("bfloat16")) for name in header["bfloat16"]}
     )

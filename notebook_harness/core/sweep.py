@@ -93,6 +93,9 @@ def sized(spec: Spec, sizes: Sequence[int]) -> list[dict[str, int]]:
 def extremes(spec: Spec, like: Case, swept: list[Sizes]) -> list[Case]:
     """Cases that are as unlike one as can be: in each size, among those `swept`, and in their values."""
     ends = [pick(swept, key=operator.itemgetter(name)) for name in spec.size_names if swept for pick in (max, min)]
+    names = [name for name in spec.size_names if name != BATCH][-2:]
+    swapped = {**like.sizes, **{a: like.sizes[b] for a, b in zip(names, names[::-1], strict=True)}}
+    ends += [swapped] if swapped != like.sizes and spec.allows(swapped) else []  # for a cache keyed on their product
     found = [replace(like, sizes=sizes, values="normal") for sizes in ends]
     found += [replace(like, values=values) for values in ("scale10", "scale0.01")]
     return list({case.id: case for case in found if case.id != like.id}.values())

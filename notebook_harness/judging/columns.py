@@ -14,7 +14,7 @@ from notebook_harness.numerics.tolerance import Arrays
 _FEWEST_ROWS = 4
 #: An error counts as a column's own if it is this many times that column's rounding.
 SLACK = 16
-#: This nudge draws new rounding errors, even in bfloat16, and changes a formula's error by under `_STEADY` of itself.
+#: This nudge draws new rounding errors, and changes an error in the formula by less than `_STEADY` of itself.
 _NUDGE, _STEADY, _NUDGES = 2.0**-7, 0.25, 8
 
 #: Gives what the layer gives at a nearby point, and what it should; None if either is missing there. Its second
@@ -31,11 +31,23 @@ def column_axes(shape: tuple[int, ...], is_weight: bool) -> Iterator[tuple[int, 
 
 
 def steady(point: Point, measure: Measure, got: np.ndarray, error: np.ndarray, suspects: np.ndarray) -> np.ndarray:
-    """The suspects whose error stays the same at nearby points, as that of a formula does and rounding doesn't."""
+    """The suspects whose error stays the same at nearby points, as that of a formula does and rounding doesn't.
+
+    In bfloat16 a short step may leave a result as it was, and a long one may change a steep function. Both are tried.
+    """
+    found = np.zeros_like(suspects)
+    for step in sorted({_NUDGE, max(_NUDGE, 4 * point.arithmetic.eps)}):
+        found = found | _steady(point, measure, got, error, suspects & ~found, step)
+    return found
+
+
+def _steady(
+    point: Point, measure: Measure, got: np.ndarray, error: np.ndarray, suspects: np.ndarray, step: float
+) -> np.ndarray:
     for number in range(_NUDGES):
         if not suspects.any():
             break
-        nudge = functools.partial(tolerance.nudged, step=_NUDGE, rng=point.case.rng(f"steady {number}"))
+        nudge = functools.partial(tolerance.nudged, step=step, rng=point.case.rng(f"steady {number}"))
         found = measure(point.with_inputs(nudge(point.inputs)), nudge)
         if found is None or found[0].shape != got.shape:
             return np.zeros_like(suspects)

@@ -75,7 +75,7 @@ SURROGATE = Excuse(
 NOT_FINITE = Excuse(
     "not finite",
     "the reference's outputs or gradient are not finite, or the right gradient nearly overflows",
-    "non-finite elements of the gradient; beside infinite outputs, only those that feed one",
+    "non-finite elements of the gradient; beside infinite outputs, only those that cause one",
 )
 REFUSED = Excuse(
     "refused",

@@ -11,6 +11,7 @@ import numpy as np
 from notebook_harness.numerics.floats import (
     EPS32,
     EPS64,
+    all_finite,
     finite,
     is_float,
     is_quantised,
@@ -217,9 +218,15 @@ def nonlinearity(function: Function, arrays: Arrays, results: Arrays, step: floa
 def changes_by_factors(
     function: Function, arrays: Arrays, results: Arrays, name: str, by: Sequence[float]
 ) -> list[float]:
-    """How far the results move, taken together, when one array is multiplied by each factor."""
-    found = (_changes(function, {**arrays, name: arrays[name] * factor}, results) for factor in by)
-    return [norm([norm(change) for change in changes.values()]) for changes in found]
+    """How far the results move, taken together, when one array is multiplied by each factor. NaN where that
+    leaves the domain."""
+    found = (function({**arrays, name: np.asarray(arrays[name] * factor)}) for factor in by)
+    return [
+        norm([norm(wide(new[key]) - wide(y)) for key, y in results.items()])
+        if all(key in new and new[key].shape == y.shape and all_finite(new[key]) for key, y in results.items())
+        else math.nan
+        for new in found
+    ]
 
 
 def effective_epsilon(function: Function, arrays: Arrays, results: Arrays, rng: np.random.Generator) -> float | None:

@@ -9,7 +9,8 @@ _INSTRUCTION = re.compile(r"\b([a-z]+)((?:\.[\w:]+)+)\s+(\{[^}]*\}|\[[^]]*\]|[^,
 _REGISTER = re.compile(r"%?[a-zA-Z_][\w$]*")
 _ALWAYS_A_SUM = re.compile(r"\b(?:atom|red)\.[\w.:]*?f16|mma\.\S*?(?:row|col)\.f16\.")
 _COMPARE_AND_SWAP = re.compile(r"\batom\.[\w.:]*?cas\.")
-_ADDING, _MOVING = ("add", "sub", "fma"), ("mov", "selp", "shfl", "prmt", "ld", "st")
+#: A sum may be rescaled on its way, as an online softmax's is.
+_ADDING, _MOVING = ("add", "sub", "fma"), ("mov", "selp", "shfl", "prmt", "mul", "ld", "st")
 
 
 def keeps_a_sum_in_16_bits(ptx: str) -> bool:

@@ -145,7 +145,18 @@ def test_a_reference_may_round_as_autocast_does():
     def rounding(x, weight, bias):
         return linear(*(torch.tensor(a).bfloat16().double().numpy() for a in (x, weight, bias)))
 
-    assert nh.validate(Mixed(8, 8), [("batch", 8)], reference=rounding, checks="reference").ok
+    report = nh.validate(Mixed(8, 8), [("batch", 8)], reference=rounding, checks="reference")
+    assert report.ok and any("finer than bfloat16" in gap for gap in report.unverified), report
+
+
+@pytest.mark.parametrize("slip", [1.0, 1.001])
+def test_a_reference_in_float32_still_judges_a_layer_without_autocast(slip):
+    (layer := Mixed(8, 8)).slip = slip
+
+    def in_float32(x, weight, bias):
+        return linear(x, weight, bias).astype("float32")
+
+    assert nh.validate(layer, [("batch", 8)], reference=in_float32, checks="reference").ok == (slip == 1)
 
 
 @pytest.mark.parametrize("validate", [nh.validate, nh.validate_model])

@@ -32,6 +32,26 @@ def test_a_table_that_is_too_short_for_a_later_call(grows):
     assert grows or "raises there after calls on other sizes" in result.headline
 
 
+@pytest.mark.parametrize(("key", "expected"), [(lambda h, w: (h, w), "passed"), (lambda h, w: h * w, "failed")])
+def test_a_table_of_positions_that_is_keyed_on_their_count(key, expected):
+    def forward(self, x):
+        height, width = x.shape[1:]
+        if self.key != key(height, width):
+            self.key, self.rows = key(height, width), torch.arange(height).repeat_interleave(width)
+        return x.flatten(1) + self.rows
+
+    assert status(module(forward, key=None), [("batch", "height", "width")], "purity") == expected
+
+
+@pytest.mark.parametrize("rebuilt", [False, True])
+def test_a_first_size_that_only_the_backward_uses(rebuilt):
+    def forward(self, x):
+        self.width = x.shape[1] if rebuilt or not self.width else self.width
+        return x.detach().mean(1) + (x - x.detach()).sum(1) / self.width
+
+    assert status(module(forward, width=0), ROWS, "purity") == ("passed" if rebuilt else "failed")
+
+
 class Rotary(nn.Module):
     """A long call lowers the frequencies."""
 
@@ -39,11 +59,13 @@ class Rotary(nn.Module):
         super().__init__()
         self.restores = restores
         self.register_buffer("frequencies", self.table(1))
+        self.register_buffer("steps", torch.zeros(()))
 
     def table(self, stretch):
         return (100.0 * stretch) ** (-torch.arange(4) / 4)
 
     def forward(self, x):
+        self.steps += 1
         if self.restores or x.shape[1] > 32:
             self.frequencies.copy_(self.table(max(x.shape[1] / 32, 1)))
         return x * (torch.arange(x.shape[1]).to(x)[:, None] * self.frequencies).cos()

@@ -162,8 +162,8 @@ def test_a_norm_of_a_single_value_excuses_nothing_beside_it():
 
 
 def test_a_squeezed_batch_of_one_is_no_refusal():
-    layer = module(lambda self, x: self.norm(x.squeeze()), norm=nn.BatchNorm1d(6)).eval()
-    assert status(layer, [("batch", 6, 1)], "batch") == "crashed"
+    layer = module(lambda self, x: self.norm(x.squeeze() if x.shape[-1] == 1 else x), norm=nn.BatchNorm1d(6)).eval()
+    assert status(layer, [("batch", 6, "n")], "batch") == "crashed"
 
 
 @pytest.mark.parametrize("seed", range(2))

@@ -343,6 +343,21 @@ def test_a_grid_stride_loop_with_a_wide_index(options):
     assert topics(report) == [] and any("doesn't reach the last element" in gap for gap in report.unverified)
 
 
+def test_indices_that_a_sampled_launch_left_unwritten_are_no_wrap():
+    loop = "for (size_t i = blockIdx.x * size_t(blockDim.x) + threadIdx.x; i < n; i += size_t(blockDim.x) * gridDim.x)"
+    source = f"""__global__ void sign(int* which, const float* x, size_t n) {{ {loop} which[i] = x[i] > 0; }}
+    __global__ void pick(float* y, const float* from, const int* which, size_t n) {{ {loop} y[i] = from[which[i]]; }}"""
+    sign, pick = (nh.Kernel.from_source(source, name) for name in ("sign", "pick"))
+
+    def layer(x):
+        y, which, grid = nh.empty(x.shape, x.dtype), nh.empty(x.shape, np.int32), min(256, x.size // 256 + 1)
+        sign(which, np.ascontiguousarray(x), x.size, grid=grid, block=256)
+        pick(y, np.float32([1, 2]), which, x.size, grid=grid, block=256)
+        return y
+
+    assert topics(on_the_gpu(layer, [("batch", 32)])) == []
+
+
 def test_a_grid_that_stops_growing_needs_a_loop():
     assert topics(striding(grid=5 * 2**17, end="break")) == ["32-bit offset"]
 

@@ -336,6 +336,35 @@ def test_a_masked_logit_excuses_no_nan_in_another_elements_gradient(guarded):
     assert status(nh.from_torch(logits), FEATURES, "differential") == ("passed" if guarded else "failed")
 
 
+@pytest.mark.parametrize("guarded", [False, True])
+def test_nor_does_an_additive_mask_that_every_input_reaches(guarded):
+    def forward(self, x):
+        root = torch.where(x > 0, (x.clamp(min=1e-6) if guarded else x).sqrt(), x)
+        return self.head(root) + torch.zeros(8).to(x).masked_fill(torch.arange(8) == 0, -torch.inf)
+
+    assert status(module(forward, head=nn.Linear(16, 8)), FEATURES, "differential") == (
+        "passed" if guarded else "failed"
+    )
+
+
+def test_the_logarithm_of_zero_may_have_an_infinite_gradient_beside_other_outputs():
+    result = nh.validate(nh.from_torch(lambda x: ((x * x).log(), x * x)), FEATURES, checks="differential")[
+        "differential"
+    ]
+    assert result.status == "passed" and "not finite" in [used.excuse for used in result.excused], result
+
+
+@pytest.mark.parametrize(("sign", "expected"), [(1, "passed"), (-1, "failed")])
+def test_a_small_branchs_weight_gradient_in_bfloat16(sign, expected):
+    def forward(self, x):
+        slope = sign if x.dtype == torch.bfloat16 else 1
+        return x + 1e-4 * x @ (self.weight.detach() + slope * (self.weight - self.weight.detach()))
+
+    torch.manual_seed(0)
+    layer = module(forward, weight=nn.Parameter(torch.randn(16, 16) / 4))
+    assert status(layer, FEATURES, "differential", dtypes="bfloat16") == expected
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize(("on_the_kink", "expected"), [(0.5, "passed"), (1000, "failed")])
 def test_a_kink_that_half_precision_hits_by_chance(dtype, on_the_kink, expected):

@@ -284,3 +284,10 @@ def test_a_nan_is_blamed_on_the_node_where_it_began_unless_it_is_masked(tmp_path
     assert (result.status, result.part) == (("passed", None) if masked else ("failed", "root")), result
     drawn = nh.validate_model(path, checks="reference")
     assert not drawn.failures and any("NaN on drawn inputs (root)" in gap for gap in drawn.unverified) != masked
+
+
+@pytest.mark.parametrize(("shape", "culprits"), [((), set()), ((6,), {"slot"})])
+def test_a_nan_among_the_weights_fails_and_one_to_fill_with_does_not(tmp_path, shape, culprits):
+    nan = helper.make_node("Constant", [], ["nan"], value=onnx.numpy_helper.from_array(np.full(shape, np.nan, "f4")))
+    path = write(tmp_path, nan, node("Greater", "h extra", "large"), node("Where", "large nan h", "slot"))
+    assert blamed(nh.validate_model(path, checks="reference")) == culprits

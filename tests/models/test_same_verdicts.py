@@ -58,6 +58,13 @@ def test_a_scalar_input_is_differentiated_if_it_gets_a_gradient(temperature, exp
     assert model_status(model, [torch.randn(4, 16), torch.tensor(0.7)], "differential") == expected
 
 
+def test_a_scalar_input_keeps_its_value_in_the_sweep():
+    pooling = module(lambda self, x, power: x.clamp(min=1e-6).pow(power).mean(-1).pow(1 / power))
+    nh.validate_model(
+        pooling, [torch.rand(4, 16), torch.tensor(3.0)], checks=["reference", "differential"]
+    ).raise_for_failures()
+
+
 def test_a_layer_that_returns_a_coarser_type_is_listed():
     plain, cast, x = module(lambda self, x: x.tanh()), module(lambda self, x: x.tanh().bfloat16()), [torch.randn(4, 16)]
     for report in (nh.validate_model(cast, x, checks="reference"), nh.compare(plain, cast, x)):
@@ -104,6 +111,20 @@ def test_a_router_that_casts_its_own_classifier():
     nh.compare(model, half, [x]).raise_for_failures()
     nh.validate_model(half, [x.bfloat16()], checks=["reference", "batch"]).raise_for_failures()
     assert half.classifier.weight.dtype == torch.bfloat16
+
+
+def test_a_forward_that_narrows_its_own_weights_is_not_ok():
+    model = module(lambda self, x: self.part.bfloat16()(x.bfloat16()).float(), part=nn.Linear(8, 4))
+    assert not nh.validate_model(model, [torch.randn(5, 8)], sweep=False).ok
+
+
+def test_a_known_difference_in_a_part_that_works_in_place():
+    def forward(self, x):
+        self.act(doubled := 2 * x)
+        return doubled + x
+
+    first, other = (module(forward, act=kind(inplace=True)) for kind in (nn.ReLU, nn.LeakyReLU))
+    nh.compare(first, other, [torch.randn(4, 8)], expect={"act": "it leaks"}).raise_for_failures()
 
 
 def test_a_quantiser_whose_buffers_take_their_size_from_the_first_call():

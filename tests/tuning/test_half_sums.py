@@ -17,6 +17,7 @@ BODIES = {
     "REAL s = x[i]; for (int d = 16; d; d /= 2) s = __hadd(s, __shfl_down_sync(~0u, s, d)); y[i] = s;": True,
     """__shared__ REAL t[64]; t[i] = x[i];
     for (int d = n; d; d /= 2) { __syncthreads(); if (i < d) t[i] = __hadd(t[i], t[i + d]); } y[i] = t[0];""": True,
+    "REAL s = x[0]; for (int j = 1; j < n; j++) s = s * x[n] + x[j]; y[i] = s;": True,
     "atomicAdd(y, x[i]);": True,
 }
 

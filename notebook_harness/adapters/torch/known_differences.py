@@ -57,6 +57,8 @@ def _adding(gaps: list[Gaps]) -> Callable[[torch.nn.Module, Any, Any], Any]:
             for number, gap in next(turns).items()
             if (y := outputs[number]).shape == gap.shape
         }
+        for x in inputs if getattr(module, "inplace", False) else ():  # its caller may go on with the input
+            x.copy_(mended.get(id(x), x))
         return nests.mapped(output, lambda item: mended.get(id(item), item), torch.is_tensor)
 
     return hook

@@ -224,7 +224,9 @@ def record_in_place(
 
 
 def as_it_ran(model: torch.nn.Module, root: Call) -> torch.nn.Module:
-    """A forward pass may cast a part, as a router does its classifier to float32. That part is then called so."""
+    """A forward pass may widen a part, as a router does its classifier to float32. That part is then called so."""
     weights = {name: weight for name, weight in model.named_parameters() if name in root.weight_types}
-    cast = {id(w): w.detach().to(dtype) for n, w in weights.items() if (dtype := root.weight_types[n]) != w.dtype}
+    cast = {
+        id(w): w.detach().to(dtype) for n, w in weights.items() if (dtype := root.weight_types[n]).itemsize > w.itemsize
+    }
     return duplicate(model, cast) if cast else model

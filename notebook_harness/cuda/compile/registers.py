@@ -18,7 +18,13 @@ def count(kernel: Compiled) -> int:
     if kernel not in _counts:
         _counts[kernel] = 0
         if "nvcc" in nvrtc.wheels() and not re.search(r"\.(maxntid|reqntid)\b", kernel.entry_ptx):
-            words = [f"-arch=sm_{kernel.capability or 80}", "-e", kernel.entry, *options.register_cap(kernel.options)]
+            suffix = "".join(re.findall(r"\.target\s+sm_\d+([af])", kernel.ptx)[:1])
+            words = [
+                f"-arch=sm_{kernel.capability or 80}{suffix}",
+                "-e",
+                kernel.entry,
+                *options.register_cap(kernel.options),
+            ]
             entry = cache.key("registers", kernel.ptx, words, nvrtc.wheels()["nvcc"][0])
             with contextlib.suppress(IncompleteError):
                 _counts[kernel] = int(cache.remember(entry, lambda: _ask_ptxas(kernel, words), kernel.name))

@@ -24,6 +24,10 @@ def follow(launch: Launch, loaded: Loaded, session: Session, record: LaunchRecor
     record.arrays = frozenset(buffer.host for buffer in launch.arguments.buffers)
     record.strides = any(reach.stride >= math.prod(launch.grid) for reach in outcome.reaches)
     record.stalls = tuple(_stalls(launch, outcome.reaches))
+    # An earlier launch was only sampled, so indices that it should have written are mostly not there.
+    earlier = {host for other in session.log or () if other is not record for host in other.arrays}
+    if any(buffer.host in earlier and "int" in buffer.dtype for buffer in launch.arguments.buffers):
+        return []
     return [fault for fault in outcome.findings.certain if fault.kind == "out of bounds"]
 
 

@@ -15,7 +15,7 @@ from notebook_harness.judging.bounds.outputs import TYPICAL_DRAWS, TYPICAL_ELEME
 from notebook_harness.judging.compare import Bound, Refinement
 from notebook_harness.judging.point import Evaluation, Point
 from notebook_harness.numerics import tolerance
-from notebook_harness.numerics.floats import EPS32, finite, ordinary, peak, rms, scale_of, wide
+from notebook_harness.numerics.floats import finite, is_float, ordinary, peak, rms, scale_of, wide
 from notebook_harness.numerics.tolerance import ROUNDINGS, Arithmetic
 
 #: Inputs with a smaller rms saturate nothing that standard-normal ones don't.
@@ -179,12 +179,19 @@ def cancelling_terms(backward: Backward, target: str, arithmetic: Arithmetic) ->
         growth *= scale * (1.0 if target in point.inputs else scale)
     elif growth <= JUMP_MARGIN**2:
         # The gradient's own size covers so mild a growth, unless all of it cancels, as for the norm of one element.
-        left = peak(backward.finer.gradients[target]) if backward.finer else math.inf
-        term = backward.once(_largest_term)
-        if left < ROUNDINGS**2 * EPS32 * term * scale:  # as for v / v: then one term's rounding is all there is
-            by_norm = max(by_norm, 1 / min(uses or 1, 1))
-        return cancellation(backward, target, 0.0, arithmetic) * by_norm if left < _VANISHED * term else 0.0
+        if not backward.finer or peak(backward.finer.gradients[target]) >= _VANISHED * backward.once(_largest_term):
+            return 0.0
+        # Where the outputs ignore the target, as v / v does, each element may hold the rounding of a whole term.
+        by_nothing = 0.0 if any(_changes(point, target)) else 1 / min(uses or 1, 1)
+        return cancellation(backward, target, 0.0, arithmetic) * max(by_norm, by_nothing)
     return ROUNDINGS * arithmetic.factor * arithmetic.eps * terms * growth
+
+
+def _changes(point: Point, target: str) -> list[float]:
+    """How far the reference's float outputs move when the target is doubled, and when it is negated."""
+    form = point.finest
+    floats = {name: y for name, y in form.outputs.items() if is_float(y.dtype)}
+    return tolerance.changes_by_factors(form.at, form.arrays, floats, target, (2, -1))
 
 
 def _over_the_least_norm(point: Point, target: str) -> float:
@@ -193,8 +200,7 @@ def _over_the_least_norm(point: Point, target: str) -> float:
     if (x := point.inputs.get(target)) is None or x.ndim < 2:
         return 0.0
     if point.case.values != "normal":
-        form = point.finest
-        changes = tolerance.changes_by_factors(form.at, form.arrays, form.outputs, target, (2, -1))
-        if not changes[0] < _SCALE_FREE * changes[1]:
+        doubled, negated = _changes(point, target)
+        if not doubled < _SCALE_FREE * negated:
             return 0.0
     return float(1 / (np.sqrt(np.mean(finite(x) ** 2, -1)).min() or 1.0))

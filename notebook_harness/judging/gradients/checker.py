@@ -28,7 +28,9 @@ from notebook_harness.numerics.tolerance import Arrays
 HEADROOM = 16
 #: A one-sided probe counts only if it would show a fault of this relative size.
 _SHARP_GLANCE = 1e-3
-_PLOTTED, _TRACED = 4, 8
+_PLOTTED = 4
+#: So many elements that aren't finite are traced to the outputs, after a step of this share of the target's spread.
+_TRACED, _STEP = 8, 1 / 8
 _SURROGATE_GIVES = "the reference's backward, which is a surrogate, gives"
 _FINER_GIVES = "the float64 backward, which matches finite differences, gives"
 
@@ -93,7 +95,9 @@ class GradientChecker:
 
     def _may_be_infinite(self, target: str, broken: np.ndarray) -> bool:
         point, prober = self.point, self.prober
-        if np.isnan(prober.y).any() or self._reach_infinite_outputs(target, broken):
+        if np.isnan(prober.y).any() or (
+            np.isinf(prober.y).any() and self._follow_from_infinite_outputs(target, broken)
+        ):
             return True
         if point.has_independent_reference and point.reference and point.reference.runner.source.has_backward():
             theirs = point.reference.runner.gradients(point.reference.arrays, self.backward.upstream).get(target)
@@ -106,17 +110,26 @@ class GradientChecker:
             > prober.spreads[target] * largest(self.backward.gradients[target].dtype) / HEADROOM
         )
 
-    def _reach_infinite_outputs(self, target: str, broken: np.ndarray) -> bool:
-        """A NaN in each, or in each of a few, turns such an output of the reference to NaN. A masked logit stays."""
-        form, infinite = self.prober.form, np.isinf(self.prober.y)
-        for index in (
-            self.point.case.rng("broken").permutation(np.flatnonzero(broken))[:_TRACED] if infinite.any() else ()
-        ):
+    def _follow_from_infinite_outputs(self, target: str, broken: np.ndarray) -> bool:
+        """Each of a few is set to NaN, which must reach such an output of the reference.
+
+        A masked logit is infinite whatever the target holds, so it excuses nothing that finite outputs depend on too.
+        """
+        point, prober, rng = self.point, self.prober, self.point.case.rng("broken")
+        form, infinite = prober.form, np.isinf(prober.y)
+
+        def outputs_at(x: np.ndarray) -> np.ndarray:
+            found = form.at({**form.arrays, target: x.astype(form.arrays[target].dtype)})
+            return prober.flat(found) if same_shapes(found, form.outputs) else np.full(prober.y.shape, np.nan)
+
+        moved = outputs_at(np.asarray(finite(form.arrays[target]) + _STEP * prober.direction(target, rng)))
+        are_masked = point.case.values != "infinite" and np.array_equal(moved[infinite], prober.y[infinite])
+        for index in rng.permutation(np.flatnonzero(broken))[:_TRACED]:
             (x := form.arrays[target].copy()).flat[index] = np.nan
-            outputs = form.at({**form.arrays, target: x})
-            if same_shapes(outputs, form.outputs) and not np.isnan(self.prober.flat(outputs)[infinite]).any():
+            reached = np.isnan(outputs_at(x))
+            if not reached[infinite].any() or (are_masked and reached[~infinite].any()):
                 return False
-        return bool(infinite.any())
+        return True
 
     def _through_the_finer(self, finer: Reader, group: list[str]) -> None:
         failed = self._probe(finer, group)

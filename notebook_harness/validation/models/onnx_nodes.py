@@ -167,12 +167,18 @@ class _Walk:
         return [whole, *parts]
 
     def _first_nan(self) -> int | None:
-        """The node at which a NaN in the graph's outputs began. One that is masked on the way is no fault."""
-        writers = {name: n for n, node in enumerate(self.nodes) if node.op_type != "Constant" for name in node.output}
-        found, names = None, [] if self._with_nan(self.inputs) else self.outputs
-        while spoilt := self._with_nan(filter(writers.__contains__, names)):
-            names = reads(self.nodes[found := writers[spoilt[0]]])
-        return found
+        """The node at which a NaN in the graph's outputs began: one with NaN among its weights, if there is such.
+
+        A NaN that is masked on the way is no fault. Nor is a single one that the graph holds to fill with.
+        """
+        written = {name for node in self.nodes if node.op_type != "Constant" for name in node.output}
+        spoilt, origins = set() if self._with_nan(self.inputs) else set(self._with_nan(self.outputs)), {}
+        for number, node in reversed(list(enumerate(self.nodes))) if spoilt else ():
+            if written.intersection(node.output, spoilt):
+                spoilt.update(given := self._with_nan(reads(node)))
+                if not given or any(self.real[name].size > 1 for name in given if name not in written):
+                    origins[number] = bool(given)
+        return min(origins, key=lambda number: (not origins[number], number), default=None)
 
     def _with_nan(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if is_judged(self.real.get(name)) and np.isnan(self.real[name]).any()]

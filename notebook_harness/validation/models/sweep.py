@@ -17,7 +17,7 @@ from notebook_harness.judging.batch_axes import Axes
 from notebook_harness.judging.effort import QUICK
 from notebook_harness.judging.point import Point
 from notebook_harness.judging.validation import Recording, Validation
-from notebook_harness.validation.models.recorded import SMALL, as_a_part, skipped
+from notebook_harness.validation.models.recorded import SMALL, as_a_part, skipped, variable
 from notebook_harness.validation.running import run_check
 
 #: Axes are cut to these sizes, which differ so that swapped axes show.
@@ -132,10 +132,10 @@ def _batch_axes(real: Point) -> Mapping[str, Axes]:
 
 
 def _drawn(real: Point, name: str, example: np.ndarray, axes: Axes) -> Input:
-    """Integers and masks have rules that can't be guessed, so they keep their real values."""
+    """Integers, masks and settings have rules that can't be guessed, so they keep their real values."""
     indices = [axis.index for axis in axes]
     shape = tuple(BATCH if index in indices else size for index, size in enumerate(example.shape))
-    if real.spec.arguments[name].grad:
+    if name in variable(real.inputs):
         return Input(shape, example.dtype)
 
     def repeated(_: np.random.Generator, sizes: Sizes) -> np.ndarray:

@@ -25,10 +25,11 @@ def launch(threads, bounds="", options=()):
     assert (y == 1).all()
 
 
-def test_a_block_whose_registers_dont_fit_is_refused():
-    launch(512)
+@pytest.mark.parametrize("options", [(), "-arch=sm_90a"])
+def test_a_block_whose_registers_dont_fit_is_refused(options):
+    launch(512, options=options)
     with pytest.raises(nh.KernelError, match=r"1024 threads, and at \d+ registers each only \d+ fit"):
-        launch(1024)
+        launch(1024, options=options)
 
 
 @pytest.mark.parametrize(
