@@ -91,17 +91,12 @@ def _float_bound(point: Point, name: str, expected: np.ndarray) -> Bound:
     """People type inputs that lie on a threshold. So in full precision, a jump counts only where rounding is seen to
     cross one: between the layer and its float64 copy, or between the pair and an independent reference."""
     limit = stored.with_its_rounding(bound(point, name).times(2), expected)
-    strict, sides = limit.without(excuses.JUMP), [(point.outputs[name], point.float64_copy or point.reference)]
-    sides += [(expected, point.reference)] if point.has_independent_reference else []
-    if point.arithmetic.eps > EPS32 or any(
-        y.shape != expected.shape for y in (point.outputs[name], point.finest.outputs[name])
-    ):
+    got, strict = point.outputs[name], limit.without(excuses.JUMP)
+    if point.arithmetic.eps > EPS32 or got.shape != expected.shape or point.finest is not point.reference:
         return limit
-    return (
-        strict
-        if all(compare(y, form.outputs[name], strict).ok for y, form in sides if form and name in form.outputs)
-        else limit
-    )
+    sides = [(got, point.float64_copy or point.finest)]
+    sides += [(expected, point.finest)] if point.has_independent_reference else []
+    return strict if all(compare(y, form.outputs[name], strict).ok for y, form in sides) else limit
 
 
 def _plus_a_half(allowed: np.ndarray) -> np.ndarray:

@@ -226,12 +226,8 @@ class _Memory:
         for case in self.others:
             other = swept.get(case.id) or self.builder.validation.point(case)
             used = dict(attempt(self.runner.forward, other.inputs))
-            if (
-                used
-                and self.upstream
-                and other.size < a.size
-                and same_shapes(used, attempt(lambda p: p.outputs, other))
-            ):
+            is_cheap = used and self.upstream and other.size < a.size
+            if is_cheap and same_shapes(used, attempt(lambda point: point.outputs, other)):
                 used |= attempt(self.runner.gradients, other.inputs, backward_at(other).upstream)
             self.later_calls.append((other, used))
             if not self._same(a, self.runner.forward(a.arrays), first, f"changes after a call on {case}"):

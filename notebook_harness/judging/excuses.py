@@ -38,7 +38,8 @@ STEEP = Excuse(
 CANCELLING = Excuse(
     "cancelling terms",
     "a gradient carries the rounding of large terms that cancel, as attention's does on large inputs",
-    "four roundings of upstream gradient × output × input, where the reference is steep nearby or far from linear; "
+    "four roundings of upstream gradient × output × input, "
+    "where the reference is steep nearby, constant or far from linear; "
     "never an error that stays the same at nearby points. "
     "Under a broadcast, the rounding of the other gradients, for one that cancels to zero",
 )

@@ -56,7 +56,8 @@ def _rounds_as_autocast_does(point: Point, dtype: str) -> bool:
     """Whether the reference does: then most of its outputs ignore a nudge that `dtype` can't hold."""
     if not (point.has_independent_reference and (form := point.reference)):
         return False
-    held = {name: as_type(as_type(x, dtype), form.arrays[name].dtype) for name, x in point.inputs.items()}
+    floats = {name: x for name, x in point.inputs.items() if is_float(x.dtype)} or form.runner.weights
+    held = {name: as_type(as_type(x, dtype), form.arrays[name].dtype) for name, x in floats.items()}
     first, second = (
         form.at({**form.arrays, **x}) for x in (held, nudged(held, _UNHELD * epsilon(dtype), point.case.rng("held")))
     )

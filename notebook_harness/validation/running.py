@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -14,16 +14,14 @@ import numpy as np
 from notebook_harness.checks import CHECKS
 from notebook_harness.core import randomness
 from notebook_harness.core.result import Excused, Result, Status
-from notebook_harness.cuda import session
 from notebook_harness.judging import excuses, progress
 from notebook_harness.judging.results import explain
 from notebook_harness.judging.validation import Validation
 from notebook_harness.numerics.floats import PRECISIONS
-from notebook_harness.validation import autocast
+from notebook_harness.validation import autocast, single_values
 
 #: The global generators, the warning filters and torch's switches belong to the process, so validations take turns.
 _TURN = threading.RLock()
-_SINGLE_VALUES = "torch's norm of a single value leaves rounding noise where the answer is a constant"
 
 
 @contextlib.contextmanager
@@ -68,7 +66,8 @@ def run_check(name: str, validation: Validation) -> Result:
     start = time.perf_counter()
     try:
         run = functools.partial(_with_quirks_neutralised, name)
-        result = autocast.also_without_it(_with_exact_norms(validation, run), validation, run)
+        result = single_values.with_exact_norms(run(validation), validation, run)
+        result = autocast.also_without_it(result, validation, run)
     except (Exception, SystemExit) as error:
         progress.tell().raised(error)
         status, lines = explain(error)
@@ -76,22 +75,6 @@ def run_check(name: str, validation: Validation) -> Result:
     if result.status == Status.SKIPPED and name in validation.spec.require:
         result = replace(result, status=Status.INCOMPLETE, message=f"required, but {result.message}")
     return replace(result, seconds=time.perf_counter() - start, informs=CHECKS[name].informs)
-
-
-def _with_exact_norms(validation: Validation, run: Callable[[Validation], Result]) -> Result:
-    """Only after a miss, and only if the first case that failed takes a norm over a single value."""
-    result = run(validation)
-    failed = {finding.case for finding in result.findings if "expected" in finding.arrays}
-    if result.status != Status.FAILED or not failed or CHECKS[result.check].on_request:
-        return result
-    cases = [case for case in validation.runnable_cases if case.id in failed][:1]
-    with session.using(log=[]):
-        if not any(p.runner.ask("normalises_single_values", p.arrays) for p in map(validation.point, cases)):
-            return result
-    with validation.spec.subject.with_exact_norms():
-        result = run(exact := validation.of(validation.spec))
-    exact.close()
-    return replace(result, excused=(*result.excused, Excused(excuses.QUIRK.name, _SINGLE_VALUES)))
 
 
 def _with_quirks_neutralised(name: str, validation: Validation) -> Result:

@@ -111,6 +111,15 @@ class Call:
     def inputs(self) -> tuple[np.ndarray, ...]:
         return tuple(map(as_array, self.arguments.tensors)) if self.arguments else ()
 
+    def starts_a_nan(self, root: "Call") -> bool:
+        """A NaN inside a model may be masked later. One that reaches the output is blamed on where it began."""
+
+        def has_nan(tensors: list[torch.Tensor]) -> bool:
+            return any(x.isnan().any() for x in tensors)
+
+        given = self.arguments.tensors if self.arguments else []
+        return has_nan(root.outputs) and has_nan(self.outputs) and not has_nan(given)
+
     def family(self) -> Iterator["Call"]:
         """This call, then all within it."""
         yield self

@@ -74,9 +74,8 @@ class GradientChecker:
             for target in targets:
                 self._directly(target)
         # Half precision has so few values that drawn ones hit a kink too.
-        for target in filter(
-            self._on_kinks.__contains__, targets if self._may_sit_on_kinks or "16" in point.case.dtype else ()
-        ):
+        hits_kinks = self._may_sit_on_kinks or "16" in point.case.dtype
+        for target in filter(self._on_kinks.__contains__, targets if hits_kinks else ()):
             if target not in self._surrogates:
                 self._between_the_slopes(target)
 
@@ -95,9 +94,9 @@ class GradientChecker:
 
     def _may_be_infinite(self, target: str, broken: np.ndarray) -> bool:
         point, prober = self.point, self.prober
-        if np.isnan(prober.y).any() or (
-            np.isinf(prober.y).any() and self._follow_from_infinite_outputs(target, broken)
-        ):
+        if np.isnan(prober.y).any():
+            return True
+        if np.isinf(prober.y).any() and self._follow_from_infinite_outputs(target, broken):
             return True
         if point.has_independent_reference and point.reference and point.reference.runner.source.has_backward():
             theirs = point.reference.runner.gradients(point.reference.arrays, self.backward.upstream).get(target)

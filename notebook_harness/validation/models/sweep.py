@@ -66,16 +66,13 @@ def _swept(
         for key, name in zip(real.spec.keywords, small, strict=True)
     }
     spec = replace(real.spec, inputs=inputs, case=None, dims={BATCH: _BATCHES} if axes else {}, batched=bool(axes))
-    hidden = False
+    # Weights that are all zeros, as an adapter's start out, hide what lies behind them.
+    hidden = not full and sweep.plainest(spec).random_weights
     if not full:
-        sizes = dict.fromkeys(spec.size_names, _BATCHES[-1])
-        loud = ("scale10" if "16" in real.case.dtype else "scale100",)
-        # Weights that are all zeros, as an adapter's start out, hide what lies behind them.
-        hidden = sweep.plainest(spec).random_weights
-        kinds = (
-            (*_VALUES, *(() if spec.subject.is_stock() else loud)) if plain else ("normal", *loud) if hidden else loud
-        )
-        spec = replace(spec, cases=[Case(sizes, real.case.dtype, values, hidden).id for values in kinds])
+        sizes, dtype = dict.fromkeys(spec.size_names, _BATCHES[-1]), real.case.dtype
+        kinds = list(_VALUES if plain else ["normal"] if hidden else [])
+        kinds += [] if plain and spec.subject.is_stock() else ["scale10" if "16" in dtype else "scale100"]
+        spec = replace(spec, cases=[Case(sizes, dtype, values, hidden).id for values in kinds])
     if full and not plain:
         spec = replace(spec, cases=[case.id for case in sweep.cases(spec) if case.values in _BLOCK_VALUES])
     if not any(argument.grad for argument in inputs.values()):  # then the kinds of values are all the same

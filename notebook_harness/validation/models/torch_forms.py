@@ -153,7 +153,7 @@ class TwoForms:
         result, own, gaps = self._judge((mine, theirs), inputs, dtypes, shared)
         if result.status == Status.FAILED and verdict.known_reason(known, call.path, self._kind(call)) is not None:
             self.known.add(twin, gaps if len(gaps) == len(shared) else None)
-        if self._starts_a_nan(call):
+        if call.starts_a_nan(self.root):
             self.gaps["outputs that are NaN in the first model, from"].append(call.name or "the whole model")
         for gap in chosen_by_the_layer(theirs, inputs[1], dtypes[1]) if dtypes[0] != dtypes[1] else ():
             self.gaps[gap].append(call.name or "the whole model")
@@ -163,14 +163,6 @@ class TwoForms:
             else:
                 self.unexercised.append(f"{call.path or 'the model'} ({changed})")
         return _Pair(call, result, own, accumulated)
-
-    def _starts_a_nan(self, call: Call) -> bool:
-        given = call.arguments.tensors if call.arguments else []
-        return [any(x.isnan().any() for x in side) for side in (self.root.outputs, given, call.outputs)] == [
-            True,
-            False,
-            True,
-        ]
 
     def _judge(
         self, layers: tuple[Layer, Layer], inputs: _Inputs, dtypes: list[str], shared: dict[int, int]

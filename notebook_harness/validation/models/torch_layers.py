@@ -260,7 +260,7 @@ class _Inspection:
             return no_batch
         if check == "layout" or (check == "gpu" and not (validation.points and validation.launches)):
             return None
-        if check == "reference" and self._starts_a_nan(call):
+        if check == "reference" and call.starts_a_nan(self.recorded.root):
             return starting_a_nan(check)
         arrays = (*call.inputs, *map(to_array, call.outputs)) if check == "reference" else ()
         if arrays and not any(is_float(array.dtype) for array in arrays):
@@ -272,8 +272,3 @@ class _Inspection:
             inputs = dict(zip(call.arguments.by_name, map(to_array, call.arguments.tensors), strict=True))
             gaps += chosen_by_the_layer(validation.spec.subject, inputs, validation.cases[0].dtype)
         return replace(result, unverified=tuple(gaps))
-
-    def _starts_a_nan(self, call: Call) -> bool:
-        """A NaN inside a model may be masked later. One that reaches the output is blamed on where it began."""
-        root, given, found = self.recorded.root.outputs, call.arguments.tensors if call.arguments else [], call.outputs
-        return [any(bool(x.isnan().any()) for x in tensors) for tensors in (root, given, found)] == [True, False, True]
