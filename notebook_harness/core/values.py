@@ -108,7 +108,7 @@ def _draw(spec: Spec, name: str, argument: Input, case: Case, rng: np.random.Gen
         drawn = np.where(rng.random(shape) < _MASKED_SHARE, -np.inf, drawn)
         drawn[(0,) * (drawn.ndim - 1)] = -np.inf if drawn.ndim > 1 else drawn  # a row that is masked throughout
     rounded = as_type(np.asarray(drawn), dtype)
-    inside = (wide(rounded) >= low) & (wide(rounded) < high)  # rounding can cross a bound
+    inside = ((held := wide(rounded)) >= low) & (held < high)  # rounding can cross a bound
     return rounded if inside.all() or not inside.any() else np.where(inside, rounded, rounded[inside][0])
 
 
@@ -125,7 +125,7 @@ def _floats(shape: tuple[int, ...], values: str, number: int, rng: np.random.Gen
 
 
 def _within(values: np.ndarray, low: float, high: float, rng: np.random.Generator) -> np.ndarray:
-    if np.all((values >= low) & (values < high)):
+    if (low == -np.inf and high == np.inf) or np.all((values >= low) & (values < high)):
         return values
     if np.isfinite(low) and np.isfinite(high):
         return np.asarray(rng.uniform(low, high, np.shape(values)))

@@ -48,10 +48,22 @@ _ADVICE = {
 _NARROW = "Fix the reference, or narrow the inputs with dims=, where= or nh.Input(low=, high=)."
 
 
+class _Candidate(NamedTuple):
+    """For the error map. Only the best one's cells are ever worked out."""
+
+    rank: tuple[float, ...]
+    case: Case
+    compared: Compared
+
+    def error_map(self) -> ErrorMap:
+        title = f"{self.compared.record.subject}, {self.case}"
+        return ErrorMap(title, self.compared.got.shape, _pooled_cells(self.compared.ratios()))
+
+
 class Mark(NamedTuple):
     findings: int
     comparisons: int
-    best_map: tuple[tuple[float, ...], ErrorMap] | None
+    best_map: _Candidate | None
 
 
 @dataclass
@@ -71,7 +83,7 @@ class ResultBuilder:
     _excused: dict[tuple[str, str], Excused] = field(default_factory=dict)
     #: Cases on which most of some array needed an excuse.
     _weak: set[str] = field(default_factory=set)
-    _best_map: tuple[tuple[float, ...], ErrorMap] | None = None
+    _best_map: _Candidate | None = None
     _walked = _walked_further = False
 
     def each_point(self) -> Iterator[Point]:
@@ -242,9 +254,8 @@ class ResultBuilder:
             and not self.validation.in_a_hurry
             and (worst > 1 or (size <= _MAPPED and not self.validation.recording))
         )
-        if wanted and (not self._best_map or rank > self._best_map[0]):
-            title = f"{compared.record.subject}, {point.case}"
-            self._best_map = rank, ErrorMap(title, shape, _pooled_cells(compared.ratios()))
+        if wanted and (not self._best_map or rank > self._best_map.rank):
+            self._best_map = _Candidate(rank, point.case, compared)
 
     def skip(self, reason: str) -> Result:
         """Unless the sweep lost so many cases that the check might have applied."""
@@ -347,7 +358,7 @@ class ResultBuilder:
             findings=tuple(self.findings),
             comparisons=_merged(self.comparisons),
             tables=tuple(self.tables),
-            error_map=self._best_map[1] if self._best_map else None,
+            error_map=self._best_map.error_map() if self._best_map else None,
             agreements=tuple(self.agreements),
             plots=tuple(self.plots),
             listings=tuple(self.listings),
@@ -419,4 +430,4 @@ def _pooled_cells(ratios: np.ndarray) -> tuple[tuple[float, ...], ...]:
     for axis, most in enumerate((_MAP_ROWS, _MAP_COLUMNS)):
         starts = np.linspace(0, cells.shape[axis], min(most, cells.shape[axis]), endpoint=False).astype(int)
         cells = np.maximum.reduceat(cells, starts, axis)
-    return tuple(tuple(float(f"{cell:.3g}") for cell in row) for row in cells)
+    return tuple(tuple(float(f"{cell:.3g}") for cell in row) for row in cells.tolist())

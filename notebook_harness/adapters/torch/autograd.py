@@ -119,7 +119,8 @@ class Autograd(Layer):
     def _outputs(self, tensors: list[torch.Tensor], call: Call) -> list[torch.Tensor]:
         """With the tensors in place of the call's arrays."""
         if dtype := self._dtype or next((x.dtype for x in tensors if x.dtype == torch.float64), None):
-            for hidden in nests.hidden_arrays(call):  # a cache follows the layer into another dtype
+            settings = [item for item in (*call[0], *call[1].values()) if not nests.is_array(item)]
+            for hidden in nests.hidden_arrays(settings) if settings else ():  # a cache follows the layer's dtype
                 if isinstance(hidden, torch.Tensor) and hidden.is_floating_point() and hidden.itemsize > 1:
                     hidden.data = hidden.data.to(dtype)
         inputs, keywords = nests.holding(call, tensors)
@@ -225,6 +226,9 @@ class Autograd(Layer):
             tensors = [loan.tensor() for loan in loans]
             for n, tangent in tangents.items():  # forward_ad.make_dual would load TorchScript, which takes seconds
                 tensors[n] = torch._make_dual(tensors[n], to_tensor(tangent).to(tensors[n]), level=level).clone()
+            with torch.no_grad():  # torch's stand-in for a missing tangent imports its compiler, which takes a second
+                for weight in self._trainable().values():
+                    weight.copy_(torch._make_dual(weight.detach(), torch.zeros_like(weight), level=level))
             duals = [forward_ad.unpack_dual(y) for y in self._outputs(tensors, call) if y.is_floating_point()]
             return [to_array(torch.zeros_like(y) if slope is None else slope) for y, slope in duals]
 
