@@ -114,16 +114,17 @@ class Autograd(Layer):
                 generator.set_state(state)
 
     def _loans(self, call: Call) -> list[Loan]:
-        return [Loan(array, self.device) for array in nests.leaves(call).values()]
+        arrays, device = call[0] if _is_flat(call) else nests.leaves(call).values(), self.device
+        return [Loan(array, device) for array in arrays]
 
     def _outputs(self, tensors: list[torch.Tensor], call: Call) -> list[torch.Tensor]:
         """With the tensors in place of the call's arrays."""
-        if dtype := self._dtype or next((x.dtype for x in tensors if x.dtype == torch.float64), None):
-            settings = [item for item in (*call[0], *call[1].values()) if not nests.is_array(item)]
-            for hidden in nests.hidden_arrays(settings) if settings else ():  # a cache follows the layer's dtype
+        is_flat = _is_flat(call)
+        if not is_flat and (dtype := self._dtype or next((x.dtype for x in tensors if x.dtype == torch.float64), None)):
+            for hidden in nests.hidden_arrays(call):  # a cache follows the layer into another dtype
                 if isinstance(hidden, torch.Tensor) and hidden.is_floating_point() and hidden.itemsize > 1:
                     hidden.data = hidden.data.to(dtype)
-        inputs, keywords = nests.holding(call, tensors)
+        inputs, keywords = (tensors, {}) if is_flat else nests.holding(call, tensors)
         with torch.autocast(self.device.type, self._autocast) if self._autocast else nullcontext():
             returned = self._call(*inputs, **keywords)
         if not (outputs := tensors_in(returned)):
@@ -251,6 +252,11 @@ class Autograd(Layer):
             second = accumulated(sum(terms), leaves) if any(t.requires_grad for t in terms) else [None] * len(leaves)
         found = [to_array(torch.zeros_like(x) if g is None else g) for x, g in zip(leaves, second, strict=True)]
         return SecondDerivative(dict(zip(sources, found, strict=False)), tuple(found[len(sources) :]))
+
+
+def _is_flat(call: Call) -> bool:
+    """Most calls are of arrays alone, and a check makes hundreds."""
+    return not call[1] and all(map(nests.is_array, call[0]))
 
 
 def _arrays(outputs: list[torch.Tensor]) -> Any:

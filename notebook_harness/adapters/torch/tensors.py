@@ -25,6 +25,8 @@ def to_tensor(array: np.ndarray) -> torch.Tensor:
 
 def to_array(tensor: torch.Tensor) -> np.ndarray:
     """A complex tensor gains a last axis, for its two parts."""
+    if tensor.dtype in (torch.float32, torch.float64) and tensor.layout == torch.strided:
+        return tensor.numpy(force=True)
     tensor = (tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()).cpu()
     if tensor.is_floating_point() and tensor.itemsize < 4 and tensor.dtype != torch.float16:  # NumPy lacks these
         bits = tensor.view(torch.int16 if tensor.itemsize == 2 else torch.int8)
@@ -38,6 +40,8 @@ def tensors_by_path(nest: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tup
     if isinstance(nest, torch.Tensor):
         yield path, nest
         return
+    if nest is None or isinstance(nest, int | float | str):
+        return
     if isinstance(nest, types.SimpleNamespace):
         nest = vars(nest)
     elif dataclasses.is_dataclass(nest) and not isinstance(nest, type | Mapping):
@@ -50,7 +54,8 @@ def tensors_by_path(nest: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tup
 
 def tensors_in(outputs: Any) -> list[torch.Tensor]:
     """In order, from a nest such as an LSTM's `(y, (h, c))`. A complex one is given as its two parts."""
-    return [torch.view_as_real(y.resolve_conj()) if y.is_complex() else y for _, y in tensors_by_path(outputs)]
+    found = [outputs] if isinstance(outputs, torch.Tensor) else [y for _, y in tensors_by_path(outputs)]
+    return [torch.view_as_real(y.resolve_conj()) if y.is_complex() else y for y in found]
 
 
 def roughened(nest: Any, step: float, rng: np.random.Generator) -> Any:
@@ -71,12 +76,14 @@ def saving_rounded(step: float) -> AbstractContextManager[None]:
     What an `autograd.Function` saves stays as it is, so a backward of the user's gains nothing by being unstable.
     """
 
+    bits = 52 + math.floor(math.log2(step))
+    half, kept = 1 << bits - 1, -1 << bits
+
     def rounded(tensor: torch.Tensor) -> torch.Tensor:
         by_the_user = sys._getframe(1).f_code.co_filename == torch.autograd.function.__file__
         if by_the_user or tensor.dtype != torch.float64 or tensor.layout != torch.strided or tensor.is_nested:
             return tensor.detach()
-        bits = 52 + math.floor(math.log2(step))
-        return (tensor.detach().view(torch.int64) + (1 << bits - 1)).bitwise_and_(-1 << bits).view(torch.float64)
+        return (tensor.detach().view(torch.int64) + half).bitwise_and_(kept).view(torch.float64)
 
     return torch.autograd.graph.saved_tensors_hooks(rounded, lambda tensor: tensor)
 
@@ -90,7 +97,10 @@ class Loan:
         if root is None:
             root = array = array.copy()
         self._host = to_tensor(root)
-        self._memory = self._host.to(device)
+        self._memory = self._host if device.type == "cpu" else self._host.to(device)
+        is_plain = root is array and self._memory is self._host and array.size and array.dtype.kind in "fiub"
+        #: The array, if torch can take it as it is.
+        self._plain = array if is_plain and array.dtype.type.__module__ == "numpy" else None
         offset = 0 if root is array else (array.ctypes.data - root.ctypes.data) // array.itemsize
         strides = [stride // array.itemsize for stride in array.strides] if array.size else self._memory.stride()
         self._geometry = (offset, array.shape, strides)
@@ -98,6 +108,8 @@ class Loan:
 
     def tensor(self) -> torch.Tensor:
         """Not a view in autograd's sense, so it may be written in place."""
+        if self._plain is not None:
+            return torch.from_numpy(self._plain)
         return self._memory.new_empty(0).set_(self._memory.untyped_storage(), *self._geometry)
 
     def tracked(self) -> tuple[torch.Tensor, torch.Tensor]:
