@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from notebook_harness.core import storage
+from notebook_harness.core import randomness, storage
 from notebook_harness.core.function import Function, as_layer
 from notebook_harness.core.layer import Layer, Saved
 from notebook_harness.core.result import Result, Table
@@ -44,9 +44,12 @@ def check_serialization(validation: Validation) -> Result:
 
 def _round_trip(point: Point, layer: Layer) -> Layer:
     saved = storage.round_trip(call_layer(layer.save))
-    if point.spec.rebuild is None:
-        return call_layer(layer.rebuilt, saved)
-    fresh = as_layer(call_layer(point.spec.rebuild), "result of rebuild")
+    with randomness.preserved():
+        # Under a seed that people use, a constructor would draw the very numbers that were never saved.
+        randomness.seed_globals(int(point.case.rng("rebuild").integers(2**31, 2**32)))
+        if point.spec.rebuild is None:
+            return call_layer(layer.rebuilt, saved)
+        fresh = as_layer(call_layer(point.spec.rebuild), "result of rebuild")
     natural = any(weight.dtype == point.case.dtype for weight in fresh.named_weights().values())
     return call_layer((fresh if natural else fresh.astype(point.case.dtype)).loaded, saved)
 

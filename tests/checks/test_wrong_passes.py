@@ -416,3 +416,15 @@ def test_a_quantiser_with_its_own_forward_is_no_stock_quirk():
 
     assert status(Backwards(), [(4, 8)], "differential") == "failed"
     assert status(torch.ao.quantization.FakeQuantize(), [(4, 8)], "differential") == "passed"
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_rebuilt_layer_does_not_draw_what_the_users_seed_drew(seed):
+    def build():
+        return type("Projection", (nn.Module,), {"matrix": torch.randn(16, 3), "forward": project})()
+
+    def project(self, x):
+        return x @ self.matrix.to(x.dtype)
+
+    torch.manual_seed(seed)
+    assert status(build(), FEATURES, "serialization", rebuild=build, seed=seed) == "failed"
