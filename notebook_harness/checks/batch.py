@@ -181,7 +181,7 @@ class _Batch:
         if case.values == "example":
             yield from values.unlike(point.spec, point.inputs)
             return
-        loud = ["scale10" if "16" in case.dtype else "scale100"] if case.values == "normal" else []
+        loud = [case.loud_values] if case.values == "normal" else []
         for kind in (*loud, case.values):
             drawn = values.draw_inputs(point.spec, replace(case, values=kind), "neighbours")
             rolled = self.batching.taken(drawn, np.roll(self.rows, 1))

@@ -63,6 +63,11 @@ class Case:
         """Its values are there to provoke, and may well lie outside what a function is defined for."""
         return self.values.startswith(("offset", "scale", "opposite", "zero", "range"))
 
+    @property
+    def loud_values(self) -> str:
+        """The kind of values that is far larger than usual, and still safe in its dtype."""
+        return "scale10" if "16" in self.dtype else "scale100"
+
     def rng(self, purpose: str) -> np.random.Generator:
         """A stream of its own for each purpose, so that what one check draws doesn't depend on the others."""
         return np.random.default_rng([self.seed, zlib.crc32(f"{self.id} {purpose}".encode())])

@@ -224,7 +224,7 @@ def _series(point: Point) -> list[Point]:
 
 def _extremes(validation: Validation, point: Point) -> list[Point]:
     """Those on which eager is right, so that a difference is the compiler's."""
-    kinds = ("negative", "scale10" if "16" in point.case.dtype else "scale100")
+    kinds = ("negative", point.case.loud_values)
     drawn = any(map(follows_the_case, point.spec.arguments.values()))
     found = [replace(validation.point(replace(point.case, values=kind)), effort=QUICK) for kind in kinds if drawn]
     return [

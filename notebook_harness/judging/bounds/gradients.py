@@ -1,8 +1,9 @@
 """The bounds of a point's gradients."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -182,16 +183,16 @@ def cancelling_terms(backward: Backward, target: str, arithmetic: Arithmetic) ->
         if not backward.finer or peak(backward.finer.gradients[target]) >= _VANISHED * backward.once(_largest_term):
             return 0.0
         # Where the outputs ignore the target, as v / v does, each element may hold the rounding of a whole term.
-        by_nothing = 0.0 if any(_changes(point, target)) else 1 / min(uses or 1, 1)
+        by_nothing = 0.0 if any(point.once(_changes)(target)) else 1 / min(uses or 1, 1)
         return cancellation(backward, target, 0.0, arithmetic) * max(by_norm, by_nothing)
     return ROUNDINGS * arithmetic.factor * arithmetic.eps * terms * growth
 
 
-def _changes(point: Point, target: str) -> list[float]:
-    """How far the reference's float outputs move when the target is doubled, and when it is negated."""
+def _changes(point: Point) -> Callable[[str], list[float]]:
+    """How far the reference's float outputs move when a target is doubled, and when it is negated."""
     form = point.finest
     floats = {name: y for name, y in form.outputs.items() if is_float(y.dtype)}
-    return tolerance.changes_by_factors(form.at, form.arrays, floats, target, (2, -1))
+    return cache(lambda target: tolerance.changes_by_factors(form.at, form.arrays, floats, target, (2, -1)))
 
 
 def _over_the_least_norm(point: Point, target: str) -> float:
@@ -200,7 +201,7 @@ def _over_the_least_norm(point: Point, target: str) -> float:
     if (x := point.inputs.get(target)) is None or x.ndim < 2:
         return 0.0
     if point.case.values != "normal":
-        doubled, negated = _changes(point, target)
+        doubled, negated = point.once(_changes)(target)
         if not doubled < _SCALE_FREE * negated:
             return 0.0
     return float(1 / (np.sqrt(np.mean(finite(x) ** 2, -1)).min() or 1.0))

@@ -71,7 +71,7 @@ def _swept(
     if not full:
         sizes, dtype = dict.fromkeys(spec.size_names, _BATCHES[-1]), real.case.dtype
         kinds = list(_VALUES if plain else ["normal"] if hidden else [])
-        kinds += [] if plain and spec.subject.is_stock() else ["scale10" if "16" in dtype else "scale100"]
+        kinds += [] if plain and spec.subject.is_stock() else [real.case.loud_values]
         spec = replace(spec, cases=[Case(sizes, dtype, values, hidden).id for values in kinds])
     if full and not plain:
         spec = replace(spec, cases=[case.id for case in sweep.cases(spec) if case.values in _BLOCK_VALUES])
